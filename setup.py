@@ -1,0 +1,116 @@
+"""Builds the two extension modules through ninja, with pybind11 and no torch headers.
+
+fastlm._cpu is always built. fastlm._cuda is built when nvcc is found; if that fails, Triton serves the GPU.
+FASTLM_BUILD=cpu or FASTLM_BUILD=cuda builds one alone, and then a failure is an error.
+FASTLM_CUDA_ARCHS=90 narrows the GPU targets (default: 80,90, with PTX for later cards).
+"""
+
+import importlib.util
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pybind11
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
+
+ROOT = Path(__file__).resolve().parent
+CSRC = ROOT / "csrc"
+CXX = shlex.split(os.environ.get("CXX", "c++"))
+CXX_FLAGS = ["-std=c++20", "-O3", "-fPIC", "-fvisibility=hidden", "-Wall", f"-I{CSRC}"]
+CXX_FLAGS += shlex.split(os.environ.get("CXXFLAGS", ""))
+
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+INSTRUCTION_SETS: dict[str, list[str]] = {"baseline": []}
+if platform.machine() == "x86_64":
+    INSTRUCTION_SETS |= {"avx2": AVX2, "avx512": AVX512, "avx512_bf16": [*AVX512, "-mavx512bf16"]}
+
+Objects = dict[str, tuple[Path, list[str]]]  # object file -> its source and compiler command
+
+
+def dlpack_folder() -> Path:
+    """The folder of dlpack.h, from whichever of two wheels is installed."""
+    for package, folder in (("tvm_ffi", "include/dlpack"), ("torch", "include/ATen")):
+        spec = importlib.util.find_spec(package)
+        if spec and spec.origin:
+            return Path(spec.origin).parent / folder
+    raise CompileError("dlpack.h was not found: install apache-tvm-ffi or torch")
+
+
+def binding_command() -> list[str]:
+    """The compiler command for a module.cpp, the only kind of file that sees Python."""
+    command = [*CXX, *CXX_FLAGS, "-O2", "-isystem", pybind11.get_include()]
+    return [*command, "-isystem", sysconfig.get_path("include"), "-idirafter", str(dlpack_folder())]
+
+
+def find_nvcc() -> str | None:
+    home = os.environ.get("CUDA_HOME", "/usr/local/cuda")
+    return shutil.which("nvcc") or shutil.which("nvcc", path=f"{home}/bin")
+
+
+def cpu_recipe() -> tuple[Objects, list[str]]:
+    """Every kernel source is compiled once for each instruction set, into a namespace of that name."""
+    module = CSRC / "cpu/module.cpp"
+    objects = {"module.o": (module, [*binding_command(), "-fopenmp"])}
+    for name, flags in INSTRUCTION_SETS.items():
+        command = [*CXX, *CXX_FLAGS, "-fopenmp", *flags, f"-DFASTLM_ISA={name}"]
+        for source in sorted(set(CSRC.glob("cpu/*.cpp")) - {module}):
+            objects[f"{source.stem}.{name}.o"] = (source, command)
+    return objects, [*CXX, *CXX_FLAGS, "-shared", "-fopenmp"]
+
+
+def cuda_recipe() -> tuple[Objects, list[str]]:
+    nvcc = find_nvcc()
+    if nvcc is None:
+        raise CompileError("nvcc was not found on PATH or under CUDA_HOME")
+    architectures = os.environ.get("FASTLM_CUDA_ARCHS", "80,90").split(",")
+    targets = [f"-gencode=arch=compute_{number},code=sm_{number}" for number in architectures]
+    targets.append(f"-gencode=arch=compute_{architectures[-1]},code=compute_{architectures[-1]}")
+    command = [nvcc, "-std=c++20", "-O3", "--expt-relaxed-constexpr", f"-I{CSRC}", *targets]
+    command += ["-Xcompiler=-fPIC,-fvisibility=hidden", *shlex.split(os.environ.get("NVCCFLAGS", ""))]
+    objects = {f"{source.stem}.o": (source, command) for source in sorted(CSRC.glob("cuda/*.cu"))}
+    objects["module.o"] = (CSRC / "cuda/module.cpp", binding_command())
+    return objects, [nvcc, "-shared", "-cudart=static", *targets]
+
+
+def ninja_file(objects: Objects, link: list[str]) -> str:
+    lines = ["rule compile", "  command = $run -MD -MF $out.d -c $in -o $out", "  depfile = $out.d"]
+    lines += ["  deps = gcc", "rule link", "  command = $run $in -o $out"]
+    for name, (source, command) in objects.items():
+        path = str(source).replace("$", "$$").replace(" ", "$ ").replace(":", "$:")
+        lines += [f"build {name}: compile {path}", f"  run = {shlex.join(command).replace('$', '$$')}"]
+    lines += [f"build module.so: link {' '.join(objects)}", f"  run = {shlex.join(link)}", ""]
+    return "\n".join(lines)
+
+
+class NinjaBuild(build_ext):
+    def build_extension(self, extension: Extension) -> None:
+        recipe = cuda_recipe if extension.name == "fastlm._cuda" else cpu_recipe
+        folder = ROOT / "build" / f"{extension.name}.{sys.implementation.cache_tag}"
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "build.ninja").write_text(ninja_file(*recipe()))
+        if subprocess.run([sys.executable, "-m", "ninja", "-C", folder], check=False).returncode:
+            raise CompileError(f"{extension.name} did not compile")
+        target = Path(self.get_ext_fullpath(extension.name))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(folder / "module.so", target)
+
+
+def extensions() -> list[Extension]:
+    if only := os.environ.get("FASTLM_BUILD"):
+        if only not in ("cpu", "cuda"):
+            raise SystemExit(f"FASTLM_BUILD is {only!r}; expected 'cpu' or 'cuda'")
+        return [Extension(f"fastlm._{only}", [])]
+    optional = [Extension("fastlm._cuda", [], optional=True)] if find_nvcc() else []
+    return [Extension("fastlm._cpu", []), *optional]
+
+
+if __name__ == "__main__":
+    setup(ext_modules=extensions(), cmdclass={"build_ext": NinjaBuild})

@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 
 LOG2_E = tl.constexpr(1.4426950408889634)
+INFINITY = tl.constexpr(float("inf"))
+LARGEST = tl.constexpr(3.4028234663852886e38)
 
 
 @triton.jit
@@ -17,3 +19,14 @@ def tanh(x):
     decay = tl.exp2(tl.abs(x) * (-2.0 * LOG2_E))
     magnitude = (1.0 - decay) / (1.0 + decay)
     return tl.where(square < 0.125, x + x * square * series, tl.where(x < 0, -magnitude, magnitude))
+
+
+@triton.jit
+def invert_temperature(temperature):
+    """Two factors whose product is 1 / temperature, which alone would overflow below 3e-39.
+
+    Multiply by one and then by the other. The second is NaN if the temperature is not above 0.
+    """
+    boost = tl.where(temperature < 2.0**-64, 2.0**64, 1.0)
+    factor = tl.div_rn(1.0, tl.minimum(temperature * boost, 2.0**126))
+    return boost, tl.where(temperature > 0, factor, float("nan"))

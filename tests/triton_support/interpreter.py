@@ -4,6 +4,7 @@ The interpreter holds bfloat16 as uint16 and does integer arithmetic on it, so e
 through float32 here and rounded to nearest even. A few places where it is kinder than a GPU are closed too.
 """
 
+import dataclasses
 import functools
 import warnings
 
@@ -20,7 +21,7 @@ def repair():
     _repair_bfloat16()
     _repair_scalars()
     _follow_the_gpu_on_nan()
-    _patch_the_language_once_a_launch()
+    _skip_idle_work()
 
 
 def _wraps(owner, name):
@@ -113,8 +114,11 @@ def _follow_the_gpu_on_nan():
             return original(*arguments, **keywords)
 
 
-def _patch_the_language_once_a_launch():
-    """The interpreter scans triton.language at every call of a helper, which is most of its running time."""
+def _skip_idle_work():
+    """Most of the interpreter's time goes into overflow checks that only debug mode reads, and into scanning
+    triton.language anew at every call of a helper."""
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
     patched_modules = set()
 
     @_wraps(GridExecutor, "__call__")

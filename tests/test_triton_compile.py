@@ -17,7 +17,7 @@ from tests.triton_support.launches import HALF, meta  # noqa: E402
 
 pytestmark = pytest.mark.compiled
 
-# Between them these reach every kernel. GPT-2's vocabulary is odd, so that most of its rows are misaligned.
+# GPT-2's vocabulary is odd, so that most of its rows are misaligned.
 MAIN_SHAPES = {
     "rms norm with residual": partial(launches.norm, 4096, center=False, residual_dtype=HALF),
     "wide layer norm": partial(launches.norm, 32768),
@@ -28,9 +28,10 @@ MAIN_SHAPES = {
     "gated activation": partial(launches.gated_activation, 14336),
     "rotary": partial(launches.rotary, 128),
     "cache append": partial(launches.cache_append, 128),
+    "causal attention": partial(launches.attention, 128, right=0),
 }
 
-# The branches that those leave out. The interpreter accepts types and sizes that the compiler does not.
+# The kernels and branches that those leave out. The interpreter accepts types and sizes that the compiler does not.
 VARIANTS = {
     "layer norm": partial(launches.norm, 768, torch.float32),
     "norm of one column": partial(launches.norm, 1, torch.float16),
@@ -45,6 +46,9 @@ VARIANTS = {
     "relu": partial(launches.gated_activation, 1, "relu"),
     "interleaved rotary": partial(launches.rotary, 2, interleaved=True),
     "plain cache append": partial(launches.cache_append, 80, paged=False, rotate=False),
+    "attention with every option": partial(launches.attention_with_every_option, 64),
+    "packed attention": partial(launches.packed_attention, 32),
+    "paged decoding": partial(launches.paged_decode, 128),
 }
 
 
@@ -81,6 +85,15 @@ def test_every_kernel_of_the_back_end_is_compiled(monkeypatch):
     for call in (MAIN_SHAPES | VARIANTS).values():
         call()
     assert called == set(backend.KERNELS)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "instruction"),
+    [("sm_80", "HMMA"), ("sm_86", "HMMA"), ("sm_90", "HGMMA"), ("sm_100", "UTCHMMA"), ("gfx942", "v_mfma")],
+)
+def test_attention_runs_on_the_tensor_cores(architecture, instruction):
+    for launch in compiled(architecture, MAIN_SHAPES["causal attention"]):
+        assert instruction in launch.sass, launch.name
 
 
 def test_norm_backward_fetches_ahead_and_uses_no_atomics():

@@ -6,8 +6,11 @@ Importing Triton is slow, so it waits until a GPU is found or a kernel is asked 
 import importlib
 import os
 from collections.abc import Callable
+from typing import Any
 
 import torch
+
+from fastlm.backends.contract import Declined
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE_TYPES = ("cuda", "cpu") if INTERPRETED else ("cuda",)
@@ -17,6 +20,8 @@ OLDEST_CAPABILITY = (8, 0)
 
 # The module of fastlm_kernels that holds each kernel.
 KERNELS = {
+    "attention": "attention",
+    "attention_backward": "attention_backward",
     "cache_append": "cache",
     "norm": "norm",
     "norm_backward": "norm",
@@ -35,7 +40,15 @@ KERNELS = {
 def __getattr__(name: str) -> Callable[..., None]:
     if name not in KERNELS:
         raise AttributeError(f"the triton back end has no {name}")
-    globals()[name] = kernel = getattr(importlib.import_module(f"fastlm_kernels.{KERNELS[name]}"), name)
+    launcher = getattr(importlib.import_module(f"fastlm_kernels.{KERNELS[name]}"), name)
+
+    def kernel(*arguments: Any) -> None:
+        try:
+            launcher(*arguments)
+        except NotImplementedError as error:  # how a launcher, which knows nothing of fastlm, declines
+            raise Declined(str(error)) from error
+
+    globals()[name] = kernel
     return kernel
 
 

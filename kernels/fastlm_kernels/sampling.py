@@ -16,7 +16,7 @@ from fastlm_kernels.launch import Tile, in_float32_range, on_device, tile_for
 from fastlm_kernels.maths import INFINITY, LOG2_E, invert_temperature
 from fastlm_kernels.rows import load_float, row_option
 
-TILES = (Tile(1, 1024, 256), Tile(1, 4096, 1024))
+TILES = (Tile(1, 1024, 128), Tile(1, 4096, 512))
 
 # What `_amounts` measures a token by.
 COUNT = tl.constexpr(0)

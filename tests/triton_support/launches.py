@@ -77,3 +77,42 @@ def cache_append(size, paged=True, rotate=True):
     kernels.cache_append(
         q, cache, cache, q if rotate else None, CacheUpdate(new, new, angles, angles), options
     )
+
+
+def attention(size, dtype=HALF, batch=4, queries=2048, keys=2048, backward=True, **options):
+    """32 heads on 8."""
+    q = meta(batch, 32, queries, size, dtype=dtype)
+    k = meta(batch, 8, keys, size, dtype=dtype)
+    lse = meta(batch, 32, queries, dtype=torch.float32)
+    checked = AttentionOptions(size**-0.5, **options)
+    saved = [] if backward else None
+    kernels.attention(q, k, k, q, lse, checked, saved)
+    if backward:
+        kernels.attention_backward(q, k, k, q, q, None, (q, k, k, checked.bias), lse, checked, saved)
+
+
+def attention_with_every_option(size):
+    scores = (4, 32, 2048, 2048)
+    attention(
+        size,
+        left=256,
+        right=0,
+        softcap=30.0,
+        mask=meta(*scores, dtype=torch.bool),
+        key_mask=meta(4, 2048, dtype=torch.bool),
+        bias=meta(1, *scores[1:], dtype=torch.float32),
+        alibi_slopes=meta(1, 32, dtype=torch.float32),
+        sinks=meta(32, dtype=torch.float32),
+        dropout_p=0.1,
+        dropout_seed=meta(1, dtype=torch.int64),
+    )
+
+
+def packed_attention(size):
+    starts = meta(9, dtype=torch.int32)
+    attention(size, batch=1, right=0, query_starts=starts, key_starts=starts, max_queries=512, max_keys=512)
+
+
+def paged_decode(size):
+    layout = {"key_lengths": meta(1, dtype=torch.int32), "page_table": meta(1, 512, dtype=torch.int32)}
+    attention(size, batch=1, queries=1, keys=16, backward=False, right=0, **layout)

@@ -31,7 +31,7 @@ MAIN_SHAPES = {
     "causal attention": partial(launches.attention, 128, right=0),
 }
 
-# The kernels and branches that those leave out. The interpreter accepts types and sizes that the compiler does not.
+# The kernels and branches that those leave out. The interpreter accepts code that the compiler does not.
 VARIANTS = {
     "layer norm": partial(launches.norm, 768, torch.float32),
     "norm of one column": partial(launches.norm, 1, torch.float16),

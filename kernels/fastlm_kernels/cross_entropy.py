@@ -14,7 +14,7 @@ from fastlm_kernels.maths import INFINITY, LOG2_E
 from fastlm_kernels.rows import body_offset, load_float, scan_logits, split_row, vector_size
 
 FORWARD_TILES = (Tile(1, 256, 32), Tile(1, 2048, 128), Tile(1, 8192, 256))
-BACKWARD_TILES = (Tile(1, 256, 32), Tile(1, 2048, 128))
+BACKWARD_TILES = (Tile(1, 256, 32), Tile(1, 4096, 128))
 
 
 @triton.jit(do_not_specialize=["width", "stride", "ignore_index"])

@@ -253,9 +253,11 @@ def norm(x: Tensor, residual: Tensor | None, out: Tensor, total: Tensor | None, 
 
 
 def _stages(tile: Tile, programs_per_processor: int, *inputs: Tensor | None) -> int:
-    """One more than the tiles fetched ahead. A tenth of shared memory is left for the sums."""
-    tile_bytes = tile.rows * tile.columns * sum(x.element_size() for x in inputs if x is not None)
-    room = card().shared_memory * 9 // 10 // programs_per_processor
+    """One more than the tiles fetched ahead."""
+    elements = tile.rows * tile.columns
+    tile_bytes = elements * sum(x.element_size() for x in inputs if x is not None)
+    # The compiler may also pass a float32 tile, and the sums, between threads through shared memory.
+    room = max(card().shared_memory // programs_per_processor - 4 * elements - 1024, 0)
     return 1 + min(room // tile_bytes, PREFETCHED_TILES)
 
 

@@ -20,7 +20,14 @@ from fastlm_kernels.rows import (
     vector_size,
 )
 
-FORWARD_TILES = (Tile(1, 2048, 128), Tile(1, 4096, 128), Tile(1, 8192, 256), Tile(1, 16384, 512))
+# The last tile of each fills a processor, so that few wide rows compete for the L2 cache.
+FORWARD_TILES = (
+    Tile(1, 2048, 128),
+    Tile(1, 4096, 128),
+    Tile(1, 8192, 256),
+    Tile(1, 16384, 512),
+    Tile(1, 32768, 1024),
+)
 BACKWARD_TILES = (Tile(1, 2048, 128), Tile(1, 4096, 256), Tile(1, 8192, 256), Tile(1, 16384, 512))
 
 
@@ -70,7 +77,8 @@ def wide_softmax_kernel(
     for step in range(tiles):
         column = (tiles - 1 - step) * COLUMNS + tl.arange(0, COLUMNS)
         shifted = load_float(x + column, column < body) - peak
-        tl.store(out + column, _normalize(shifted, total, boost, factor, LOG), mask=column < body)
+        result = _normalize(shifted, total, boost, factor, LOG)
+        tl.store(out + column, result, mask=column < body, eviction_policy="evict_first")
 
 
 @triton.jit
@@ -129,7 +137,8 @@ def wide_softmax_backward_kernel(
     for step in range(tiles):
         column = (tiles - 1 - step) * COLUMNS + tl.arange(0, COLUMNS)
         results, grads, _terms = _load_pair(out + column, grad_out + column, column < body, LOG)
-        tl.store(grad_x + column, _gradient(results, grads, total, boost, factor, LOG), mask=column < body)
+        gradient = _gradient(results, grads, total, boost, factor, LOG)
+        tl.store(grad_x + column, gradient, mask=column < body, eviction_policy="evict_first")
 
 
 def softmax(x: Tensor, out: Tensor, temperature: float | Tensor, log: bool) -> None:

@@ -26,11 +26,15 @@ CXX = shlex.split(os.environ.get("CXX", "c++"))
 CXX_FLAGS = ["-std=c++20", "-O3", "-fPIC", "-fvisibility=hidden", "-Wall", f"-I{CSRC}"]
 CXX_FLAGS += shlex.split(os.environ.get("CXXFLAGS", ""))
 
+# The kernels write out each fused multiply-add, so that no result depends on what the compiler would fuse.
+KERNEL_FLAGS = ["-fopenmp", "-ffp-contract=off", "-fno-math-errno"]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+AVX512_BF16 = [*AVX512, "-mavx512bf16"]
+AMX = [*AVX512_BF16, "-mamx-tile", "-mamx-bf16"]
 INSTRUCTION_SETS: dict[str, list[str]] = {"baseline": []}
 if platform.machine() == "x86_64":
-    INSTRUCTION_SETS |= {"avx2": AVX2, "avx512": AVX512, "avx512_bf16": [*AVX512, "-mavx512bf16"]}
+    INSTRUCTION_SETS |= {"avx2": AVX2, "avx512": AVX512, "avx512_bf16": AVX512_BF16, "amx": AMX}
 
 Objects = dict[str, tuple[Path, list[str]]]  # object file -> its source and compiler command
 
@@ -60,7 +64,7 @@ def cpu_recipe() -> tuple[Objects, list[str]]:
     module = CSRC / "cpu/module.cpp"
     objects = {"module.o": (module, [*binding_command(), "-fopenmp"])}
     for name, flags in INSTRUCTION_SETS.items():
-        command = [*CXX, *CXX_FLAGS, "-fopenmp", *flags, f"-DFASTLM_ISA={name}"]
+        command = [*CXX, *CXX_FLAGS, *KERNEL_FLAGS, *flags, f"-DFASTLM_ISA={name}"]
         for source in sorted(set(CSRC.glob("cpu/*.cpp")) - {module}):
             objects[f"{source.stem}.{name}.o"] = (source, command)
     return objects, [*CXX, *CXX_FLAGS, "-shared", "-fopenmp"]
@@ -90,17 +94,24 @@ def ninja_file(objects: Objects, link: list[str]) -> str:
     return "\n".join(lines)
 
 
+def build_with_ninja(name: str, objects: Objects, link: list[str]) -> Path:
+    """Brings build/<name> up to date, and returns the linked file."""
+    folder = ROOT / "build" / f"{name}.{sys.implementation.cache_tag}"
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "build.ninja").write_text(ninja_file(objects, link))
+    if subprocess.run([sys.executable, "-m", "ninja", "-C", folder], check=False).returncode:
+        raise CompileError(f"{name} did not compile")
+    return folder / "module.so"
+
+
 class NinjaBuild(build_ext):
     def build_extension(self, extension: Extension) -> None:
         recipe = cuda_recipe if extension.name == "fastlm._cuda" else cpu_recipe
-        folder = ROOT / "build" / f"{extension.name}.{sys.implementation.cache_tag}"
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / "build.ninja").write_text(ninja_file(*recipe()))
-        if subprocess.run([sys.executable, "-m", "ninja", "-C", folder], check=False).returncode:
-            raise CompileError(f"{extension.name} did not compile")
+        built = build_with_ninja(extension.name, *recipe())
         target = Path(self.get_ext_fullpath(extension.name))
         target.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(folder / "module.so", target)
+        target.unlink(missing_ok=True)  # writing over a loaded module would crash the process that has it
+        shutil.copy(built, target)
 
 
 def extensions() -> list[Extension]:

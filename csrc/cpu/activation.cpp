@@ -1,0 +1,38 @@
+// activation(gate) * up. A thread owns a run of row pieces; bound by memory once the rows outgrow the cache.
+#include "cpu/elements.h"
+#include "cpu/functions.h"
+
+namespace fastlm::cpu::FASTLM_ISA {
+namespace {
+
+constexpr int64_t piece_width = 4096;  // so that threads can share one very wide row
+
+Plan plan(const GatedActivationCall& call, int) {
+  return {16.0 * call.out.shape[0] * call.out.shape[1] / lanes};
+}
+
+void run(const GatedActivationCall& call, const Worker& worker) {
+  const int64_t width = call.out.shape[1];
+  const int64_t pieces_a_row = divide_up(width, piece_width);
+  const Range pieces = share(worker, call.out.shape[0] * pieces_a_row);
+  const Activation activation = call.activation;
+  with_type(call.out.dtype, [&]<class T>(T) {
+    for (int64_t piece = pieces.begin; piece < pieces.end; ++piece) {
+      const int64_t row = piece / pieces_a_row;
+      const int64_t column = piece % pieces_a_row * piece_width;
+      const T* gate = call.gate.at<const T>(row) + column;
+      const T* up = call.up.at<const T>(row) + column;
+      T* out = call.out.at<T>(row) + column;
+      for_vectors(min(piece_width, width - column), [=](int64_t start, auto extent) FASTLM_LAMBDA {
+        store(out + start, activate(activation, load(gate + start, extent)) * load(up + start, extent),
+              extent);
+      });
+    }
+  });
+}
+
+}  // namespace
+
+extern constinit const Kernel<GatedActivationCall> gated_activation = {plan, run};
+
+}  // namespace fastlm::cpu::FASTLM_ISA

@@ -1,0 +1,108 @@
+// How an attention call is cut into tasks, in all three layouts. A task is a run of rows that read the same
+// keys. A row is one query of one head; heads that share their keys lie side by side, so that a key is read
+// once for all of them.
+#pragma once
+
+#include "cpu/product.h"
+
+namespace fastlm::cpu::FASTLM_ISA {
+
+// Keys are taken in blocks that start at multiples of this, whatever the window, the chunking or the paging.
+inline constexpr int block_keys = 256;
+
+struct Row {
+  int head;
+  int query;     // its index in q
+  int position;  // among its sequence's keys
+};
+
+struct Task {
+  int64_t sequence;
+  int64_t batch;  // its index in the first dimension of q
+  int kv_head, first_head, heads;
+  int first_query, queries;  // of the whole sequence
+  int first_key, keys;
+  Range rows;  // among the sequence's queries * heads
+
+  Row row(int64_t index) const {
+    const int query = index / heads;
+    return {first_head + int(index % heads), first_query + query, query + keys - queries};
+  }
+};
+
+// The keys that the window shows to any position from `first` to `last`.
+FASTLM_INLINE Range window_keys(const AttentionOptions& options, int64_t keys, int64_t first, int64_t last) {
+  return {max<int64_t>(0, first - options.left), min(keys, last + options.right + 1)};
+}
+
+class Schedule {
+ public:
+  Schedule(const AttentionCall& call, int threads) : call_(call) {
+    const AttentionOptions& options = call.options;
+    const bool heads_differ = options.mask.stride[1] || options.bias.stride[1];
+    heads_ = heads_differ ? 1 : call.q.shape[1] / call.k.shape[1];
+    head_runs_ = call.q.shape[1] / heads_;
+    sequences_ = options.query_starts ? options.query_starts.shape[0] - 1 : call.q.shape[0];
+
+    // Tall tasks lay out each key fewer times, and short ones keep more threads busy.
+    const int64_t rows = int64_t{options.max_queries} * heads_;
+    const int64_t wanted_tasks = threads == 1 ? 1 : 4 * threads;
+    const int64_t tallest = call.q.shape[3] + call.v.shape[3] <= 256 ? 1024 : 256;
+    const int64_t all_rows = call.q.shape[0] * call.q.shape[1] * call.q.shape[2];
+    const int64_t height = min(tallest, max<int64_t>(2 * tile_rows, all_rows / wanted_tasks));
+    most_rows = round_up(min(rows, tallest), tile_rows);
+    row_runs_ = divide_up(rows, height);
+    task_rows = min(rows, round_up(divide_up(rows, row_runs_), tile_rows));
+    tasks = sequences_ * head_runs_ * row_runs_;
+    blocks = divide_up(options.max_keys, block_keys);
+    splits_keys = rows <= tile_rows && tasks < wanted_tasks && blocks > 1;
+  }
+
+  // A sequence's last rows come first: under a causal mask they take longest.
+  Task task(int64_t index) const {
+    const AttentionOptions& options = call_.options;
+    Task task;
+    task.sequence = index / row_runs_ / head_runs_;
+    task.heads = heads_;
+    task.first_head = index / row_runs_ % head_runs_ * heads_;
+    task.kv_head = task.first_head / (call_.q.shape[1] / call_.k.shape[1]);
+    if (options.query_starts) {
+      const int32_t* query_start = options.query_starts.at<const int32_t>(task.sequence);
+      const int32_t* key_start = options.key_starts.at<const int32_t>(task.sequence);
+      task.batch = 0;
+      task.first_query = query_start[0];
+      task.queries = query_start[1] - query_start[0];
+      task.first_key = key_start[0];
+      task.keys = key_start[1] - key_start[0];
+    } else {
+      task.batch = task.sequence;
+      task.first_query = 0;
+      task.queries = call_.q.shape[2];
+      task.first_key = 0;
+      task.keys =
+          options.key_lengths ? *options.key_lengths.at<const int32_t>(task.sequence) : call_.k.shape[2];
+    }
+    const int64_t first_row = (row_runs_ - 1 - index % row_runs_) * task_rows;
+    task.rows = {first_row, min(first_row + task_rows, int64_t{task.queries} * heads_)};
+    return task;
+  }
+
+  // The blocks that hold a key within the window of any of a task's rows.
+  Range task_blocks(const Task& task) const {
+    if (task.rows.empty()) return {0, 0};
+    const Range keys = window_keys(call_.options, task.keys, task.row(task.rows.begin).position,
+                                   task.row(task.rows.end - 1).position);
+    return keys.empty() ? Range{0, 0} : Range{keys.begin / block_keys, divide_up(keys.end, block_keys)};
+  }
+
+  int64_t tasks, blocks;
+  int64_t task_rows;
+  int64_t most_rows;  // in a task, for any number of threads
+  bool splits_keys;   // whether tasks are so few and short that threads share each one's blocks
+
+ private:
+  const AttentionCall& call_;
+  int64_t heads_, head_runs_, row_runs_, sequences_;
+};
+
+}  // namespace fastlm::cpu::FASTLM_ISA

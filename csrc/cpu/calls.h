@@ -1,0 +1,116 @@
+// What module.cpp hands to the kernels: one struct of checked arguments for each call, and each instruction
+// set's table of kernels.
+//
+// A kernel neither allocates, throws nor starts threads. It plans a call, and then every thread of a team
+// runs it, so a list of calls can be run in one parallel region with a barrier after each.
+#pragma once
+
+#include "common/options.h"
+
+namespace fastlm::cpu {
+
+struct AttentionCall {
+  Tensor q, k, v, out, lse;
+  AttentionOptions options;  // max_queries and max_keys are exact, in every layout
+};
+
+struct CacheAppendCall {
+  Tensor q, k_cache, v_cache, rotated_q;
+  CacheUpdate update;
+  Tensor key_lengths, page_table;
+};
+
+struct NormCall {
+  Tensor x, residual, out, total;
+  NormOptions options;
+};
+
+struct SoftmaxCall {
+  Tensor x, out;
+  FloatPerRow temperature;
+  bool log;
+};
+
+struct SamplingCall {
+  Tensor logits, tokens, probs;  // tokens or probs
+  SamplingOptions options;
+};
+
+struct RotaryCall {
+  Tensor x, cos, sin, out;
+  bool interleaved, inverse;
+};
+
+struct GatedActivationCall {
+  Tensor gate, up, out;
+  Activation activation;
+};
+
+// The right side of a matrix product is stored as panels, each [depth][panel_width], with the depth padded
+// with zeros to a multiple of depth_step. bfloat16 is stored [depth / 2][panel_width][2], which is what the
+// dot-product instructions read. No instruction set has a layout of its own.
+inline constexpr int panel_width = 32;
+inline constexpr int depth_step = 32;
+
+// A weight [rows, depth] whose rows became the panels' columns. A gated panel has 16 gate rows, then their 16
+// up rows.
+struct PackedWeight {
+  void* panels;
+  int64_t rows, depth;
+  DType dtype;
+  bool gated;
+
+  FASTLM_INLINE int64_t padded_depth() const { return (depth + depth_step - 1) / depth_step * depth_step; }
+  FASTLM_INLINE int64_t panel_size() const { return padded_depth() * panel_width; }
+  FASTLM_INLINE int64_t panel_count() const { return (rows + panel_width - 1) / panel_width; }
+};
+
+struct PackCall {
+  Tensor weight;
+  PackedWeight packed;
+};
+
+struct PackedRowsCall {
+  PackedWeight packed;
+  Tensor ids, out;
+};
+
+struct LinearCall {
+  Tensor x, out;
+  PackedWeight weight;
+  LinearOptions options;
+};
+
+struct Plan {
+  double cycles;  // a rough guess for one thread, which decides how many threads are worth waking
+  int64_t own_bytes = 0;
+  int64_t shared_bytes = 0;
+};
+
+// One thread of a team. Its scratch memory is 64-byte aligned and holds garbage.
+struct Worker {
+  int index, count;
+  void* own;
+  void* shared;
+};
+
+template <class Call>
+struct Kernel {
+  Plan (*plan)(const Call&, int threads);  // its scratch memory also serves any smaller team
+  void (*run)(const Call&, const Worker&);
+};
+
+struct Kernels {
+  const Kernel<AttentionCall>& attention;
+  const Kernel<CacheAppendCall>& cache_append;
+  const Kernel<NormCall>& norm;
+  const Kernel<SoftmaxCall>& softmax;
+  const Kernel<SamplingCall>& sampling;
+  const Kernel<RotaryCall>& rotary;
+  const Kernel<GatedActivationCall>& gated_activation;
+  const Kernel<PackCall>& pack_weight;
+  const Kernel<PackedRowsCall>& packed_rows;
+  const Kernel<LinearCall>& packed_linear;
+};
+
+}  // namespace fastlm::cpu

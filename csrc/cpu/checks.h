@@ -1,0 +1,126 @@
+// The checks that the CPU adds to common/checks.h: of the kernels that only it has, and of the indices inside
+// tensors, which it can read without waiting for a device.
+#pragma once
+
+#include <algorithm>
+#include <string>
+
+#include "common/checks.h"
+#include "cpu/calls.h"
+
+namespace fastlm::cpu {
+
+// `subject` is called only on failure, to name what was out of range.
+template <class Subject>
+void require_within(int64_t value, int64_t lowest, int64_t highest, const char* reason, Subject subject) {
+  if (value >= lowest && value <= highest) return;
+  throw std::invalid_argument(subject() + " is " + std::to_string(value) + "; expected " +
+                              std::to_string(lowest) + " to " + std::to_string(highest) + ", " + reason);
+}
+
+inline std::string element(const char* name, int64_t index) {
+  return std::string(name) + "[" + std::to_string(index) + "]";
+}
+
+// Returns the longest length.
+inline int check_cached_layout(const Tensor& k, const Tensor& lengths, const Tensor& table) {
+  const int64_t page_size = k.shape[2];
+  int longest = 0;
+  for (int64_t sequence = 0; sequence < lengths.shape[0]; ++sequence) {
+    const int length = *lengths.at<const int32_t>(sequence);
+    require_within(length, 0, table ? table.shape[1] * page_size : page_size, "the cache's capacity",
+                   [&] { return element("lengths", sequence); });
+    for (int64_t page = 0; table && page * page_size < length; ++page) {
+      require_within(*table.at<const int32_t>(sequence, page), 0, k.shape[0] - 1, "a page of the cache",
+                     [&] { return element(element("page_table", sequence).c_str(), page); });
+    }
+    longest = std::max(longest, length);
+  }
+  return longest;
+}
+
+// Returns the longest sequence.
+inline int check_starts(const Tensor& starts, int64_t tokens, const char* name) {
+  const int64_t sequences = starts.shape[0] - 1;
+  int longest = 0;
+  int previous = 0;
+  for (int64_t index = 0; index <= sequences; ++index) {
+    const int start = *starts.at<const int32_t>(index);
+    require_within(start, index == sequences ? tokens : previous, index == 0 ? 0 : tokens,
+                   "rising from 0 to the number of tokens", [&] { return element(name, index); });
+    longest = std::max(longest, start - previous);
+    previous = start;
+  }
+  return longest;
+}
+
+// Checks where the sequences lie, and sets max_queries and max_keys from what it finds.
+inline void measure_sequences(const Tensor& q, const Tensor& k, AttentionOptions& options) {
+  options.max_queries = q.shape[2];
+  options.max_keys = k.shape[2];
+  if (options.key_lengths) options.max_keys = check_cached_layout(k, options.key_lengths, options.page_table);
+  if (options.query_starts) {
+    options.max_queries = check_starts(options.query_starts, q.shape[2], "cu_seqlens_q");
+    options.max_keys = check_starts(options.key_starts, k.shape[2], "cu_seqlens_k");
+  }
+}
+
+inline void check_cache_append(const CacheAppendCall& call) {
+  const auto [batch, heads, queries, size] = call.q.shape;
+  check_cached_layout(call.k_cache, call.key_lengths, call.page_table);
+  if (!call.update.cos) return;
+  require(call.rotated_q.is(call.q.dtype, {batch, heads, queries, size}), "rotated_q must be like q");
+  for (int64_t sequence = 0; sequence < batch; ++sequence) {
+    require_within(*call.key_lengths.at<const int32_t>(sequence), 0, call.update.cos.shape[0],
+                   "the rotary positions in cos and sin", [&] { return element("lengths", sequence); });
+  }
+}
+
+inline void check_rotary(const RotaryCall& call) {
+  const Tensor& x = call.x;
+  const auto [batch, heads, length, size] = x.shape;
+  require(x.is_floating() && x.is(x.dtype, {batch, heads, length, size}) &&
+              call.out.is(x.dtype, {batch, heads, length, size}),
+          "x and out must be floating [B,H,L,D], with contiguous rows");
+  const int64_t tables = call.cos.shape[0] == 1 ? 1 : batch;
+  const int64_t pairs = call.cos.shape[2];
+  require(2 * pairs <= size && call.cos.is(DType::float32, {tables, length, pairs}) &&
+              call.sin.is(DType::float32, {tables, length, pairs}),
+          "cos and sin must be float32 [1 or B, L, R], with 2R <= D");
+}
+
+inline void check_gated_activation(const GatedActivationCall& call) {
+  const Tensor& gate = call.gate;
+  check_rows(gate);
+  require(call.up.is(gate.dtype, {gate.shape[0], gate.shape[1]}) &&
+              call.out.is(gate.dtype, {gate.shape[0], gate.shape[1]}),
+          "up and out must be like gate");
+}
+
+inline void check_packed_dtype(const PackedWeight& weight, const Tensor& rows) {
+  require(rows.dtype == weight.dtype || rows.dtype == DType::float32,
+          "the rows beside a packed weight must have its dtype or float32");
+}
+
+inline void check_packed_linear(const LinearCall& call) {
+  check_linear(call.x, call.out, call.options);
+  check_packed_dtype(call.weight, call.x);
+  require(call.weight.gated == call.options.gated, "gated must be as it was when the weight was packed");
+  require(call.weight.depth == call.x.shape[1] &&
+              call.weight.rows == call.out.shape[1] * (call.weight.gated ? 2 : 1),
+          "the packed weight must be [out features, in features]");
+}
+
+inline void check_packed_rows(const PackedRowsCall& call) {
+  const int64_t count = call.ids.shape[0];
+  check_packed_dtype(call.packed, call.out);
+  require(!call.packed.gated, "a gated weight has no rows to look up");
+  require(call.ids.is(DType::int64, {count}) && call.out.is(call.out.dtype, {count, call.packed.depth}),
+          "ids must be contiguous int64, and out must be [ids, in features]");
+  for (int64_t index = 0; index < count; ++index) {
+    require_within(*call.ids.at<const int64_t>(index), 0, call.packed.rows - 1, "a row of the weight",
+                   [&] { return element("ids", index); });
+  }
+}
+
+}  // namespace fastlm::cpu

@@ -1,0 +1,86 @@
+// Exponentials and activations on vectors. Each polynomial is a minimax fit of the relative error, and each
+// function keeps NaN.
+#pragma once
+
+#include "cpu/simd.h"
+
+namespace fastlm::cpu::FASTLM_ISA {
+
+inline constexpr double log2_e = 1.4426950408889634;
+
+// The coefficients start with the constant term.
+template <class... Rest>
+FASTLM_INLINE Floats polynomial(Floats x, float first, Rest... rest) {
+  if constexpr (sizeof...(rest) == 0) {
+    return splat(first);
+  } else {
+    return fma(polynomial(x, rest...), x, splat(first));
+  }
+}
+
+// 2**x, exactly 1 at 0 and exactly 0 at -inf. It is good to float32's last place; if `coarse`, to 9e-5, for
+// results that are about to be rounded to bfloat16.
+template <bool coarse = false>
+FASTLM_INLINE Floats exp2(Floats x) {
+#if defined(__AVX512F__)
+  const Floats fraction = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+#else
+  x = min(splat(128), max(splat(-127), x));
+  // In a sum this large the last place is 1, and the low bits are the biased exponent of 2**floor(x).
+  constexpr float shift = 0x1.8p23f + 127;
+  const Floats nearest = x + shift;
+  const Floats shifted = nearest - shift > x ? nearest - 1 : nearest;
+  const Floats fraction = x - (shifted - shift);
+#endif
+  const Floats mantissa = coarse ? polynomial(fraction, 1.0f, 0.695116997f, 0.227644011f, 0.0770679414f)
+                                 : polynomial(fraction, 1.0f, 0.693147063f, 0.240229309f, 0.0554852784f,
+                                              0.00967545528f, 0.0012467812f, 0.000216130473f);
+#if defined(__AVX512F__)
+  return _mm512_scalef_ps(mantissa, x);
+#else
+  return mantissa * Floats(Words(shifted) << 23);
+#endif
+}
+
+// The factor that turns exp(x / temperature) into exp2(x * factor). It is neither 0 nor infinite, which would
+// make NaN of an x of -inf or 0.
+inline float exp2_factor(double temperature) {
+  return max<double>(__FLT_MIN__, min<double>(largest_float, log2_e / temperature));
+}
+
+FASTLM_INLINE Floats tanh(Floats x) {
+  const Floats square = x * x;
+  const Floats series =
+      polynomial(square, -0.333332807f, 0.133314416f, -0.0537397005f, 0.0206390414f, -0.00570493378f);
+  const Floats far = 1.0f - 2.0f / (exp2(x * float(2 * log2_e)) + 1.0f);
+  return abs(x) < 0.625f ? fma(x * square, series, x) : far;
+}
+
+// The standard normal distribution function. Its tail is exp(-x * x / 2) times a smooth function of t.
+FASTLM_INLINE Floats normal_cdf(Floats x) {
+  const Floats t = 4.0f / (4.0f + abs(x));
+  const Floats smooth = polynomial(t, 0.0997974798f, 0.0985168442f, 0.103746705f, 0.0329277925f, 0.201758638f,
+                                   -0.205783933f, 0.29612267f, -0.152809873f, 0.0257236324f);
+  const Floats tail = t * smooth * exp2(x * x * float(-log2_e / 2));
+  return x < 0 ? tail : 1.0f - tail;
+}
+
+FASTLM_INLINE Floats activate(Activation activation, Floats x) {
+  switch (activation) {
+    case Activation::silu:
+      return x / (1.0f + exp2(x * float(-log2_e)));
+    case Activation::gelu:
+      return x * normal_cdf(x);
+    case Activation::gelu_tanh: {
+      // (1 + tanh(u)) / 2 = 1 / (1 + exp(-2u)), and u = sqrt(2 / pi) * (x + 0.044715 * x**3).
+      constexpr double linear = -2 * log2_e * 0.7978845608028654;
+      return x / (1.0f + exp2(x * polynomial(x * x, float(linear), float(linear * 0.044715))));
+    }
+    case Activation::relu:
+      return max(Floats{}, x);
+    default:
+      return x;
+  }
+}
+
+}  // namespace fastlm::cpu::FASTLM_ISA

@@ -1,0 +1,21 @@
+// This instruction set's table. It is plain data, so none of its code runs before the set is chosen.
+#include "cpu/calls.h"
+
+namespace fastlm::cpu::FASTLM_ISA {
+
+extern const Kernel<AttentionCall> attention;
+extern const Kernel<CacheAppendCall> cache_append;
+extern const Kernel<NormCall> norm;
+extern const Kernel<SoftmaxCall> softmax;
+extern const Kernel<SamplingCall> sampling;
+extern const Kernel<RotaryCall> rotary;
+extern const Kernel<GatedActivationCall> gated_activation;
+extern const Kernel<PackCall> pack_weight;
+extern const Kernel<PackedRowsCall> packed_rows;
+extern const Kernel<LinearCall> packed_linear;
+
+extern constinit const Kernels kernels = {
+    attention, cache_append,     norm,        softmax,     sampling,
+    rotary,    gated_activation, pack_weight, packed_rows, packed_linear};
+
+}  // namespace fastlm::cpu::FASTLM_ISA

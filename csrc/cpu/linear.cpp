@@ -1,0 +1,153 @@
+// activation(norm(x) @ weight.T + bias) + residual, on a packed weight.
+//
+// The rows of x are taken a slab at a time: normalised and laid out for the product, where they stay in the
+// cache. A thread owns a run of panels, which is one stretch of memory, and prefetches ahead of itself. A few
+// rows are bound by reading the weight, and many by arithmetic.
+#include "cpu/functions.h"
+#include "cpu/norm.h"
+#include "cpu/product.h"
+
+namespace fastlm::cpu::FASTLM_ISA {
+namespace {
+
+// Up to this many rows, each thread lays them all out for itself, which costs less than a barrier.
+constexpr int64_t private_rows = 4;
+constexpr int64_t slab_bytes = 640 << 10;
+constexpr int64_t prefetch_distance = 8 << 10;
+
+template <class Left>
+struct Slab {
+  int64_t stride, rows;
+
+  explicit Slab(const LinearCall& call) : stride(spread_stride<Left>(call.weight.padded_depth())) {
+    // Each slab reads the whole weight again, so even the deepest has enough rows to hide that.
+    const int64_t most = max<int64_t>(4 * tile_rows, slab_bytes / (stride * sizeof(Left)));
+    rows = round_up(divide_up(call.x.shape[0], divide_up(call.x.shape[0], most)), tile_rows);
+  }
+};
+
+template <class Left>
+struct Scratch {
+  RowNorm norm;
+  float* sums;
+  Left* left;
+
+  Scratch(Arena& arena, const LinearCall& call)
+      : norm(arena, call.options.norm, call.weight.depth),
+        sums(arena.take<float>(tile_rows * panel_width)),
+        left(arena.take<Left>(call.x.shape[0] <= private_rows ? tile_rows * Slab<Left>(call).stride : 0)) {}
+};
+
+template <class T>
+void prepare_row(const LinearCall& call, const RowNorm& norm, int64_t row, Operand<T>* left) {
+  const int64_t depth = call.weight.depth;
+  if (call.options.has_norm) {
+    norm.apply<T>(call.x.at<const T>(row), left);
+  } else {
+    convert_row(left, call.x.at<const T>(row), depth);
+  }
+  fill_zeros(left + depth, call.weight.padded_depth() - depth);
+}
+
+// Turns the sums of some rows and one panel into results.
+template <class T>
+void finish(const LinearCall& call, const float* sums, Range rows, int64_t panel) {
+  const LinearOptions& options = call.options;
+  const bool gated = options.gated;
+  const Activation activation = options.activation;
+  const int64_t width = call.out.shape[1];
+  const int64_t columns = gated ? panel_width / 2 : panel_width;
+  const int64_t first = panel * columns;
+  const int64_t out_stride = call.out.stride[0];
+  const int64_t residual_stride = options.residual.stride[0];
+  const T* bias = options.bias.at<const T>();
+  const T* residual = options.residual.at<const T>();
+  T* out = call.out.at<T>();
+  for_vectors(min(columns, width - first), [=](int64_t start, auto extent) FASTLM_LAMBDA {
+    const int64_t column = first + start;
+    const Floats shift = bias ? load(bias + column, extent) : Floats{};
+    const Floats up_shift = bias && gated ? load(bias + width + column, extent) : Floats{};
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      const float* sum = sums + (row - rows.begin) * panel_width + start;
+      Floats y = activate(activation, load(sum) + shift);
+      if (gated) y *= load(sum + panel_width / 2) + up_shift;
+      if (residual) y += load(residual + row * residual_stride + column, extent);
+      store(out + row * out_stride + column, y, extent);
+    }
+  });
+}
+
+template <class T, class Weight>
+void linear(const LinearCall& call, const Worker& worker) {
+  using Left = Operand<T>;
+  const PackedWeight& weight = call.weight;
+  const int64_t all_rows = call.x.shape[0];
+  const Slab<Left> slab(call);
+  const Range panels = share(worker, weight.panel_count());
+  const Weight* first_panel = static_cast<const Weight*>(weight.panels) + panels.begin * weight.panel_size();
+  const int64_t panel_bytes = weight.panel_size() * sizeof(Weight);
+
+  Arena arena(worker.own);
+  Scratch<Left> scratch(arena, call);
+  scratch.norm.read_parameters();
+  const Worker preparer = all_rows <= private_rows ? Worker{0, 1, nullptr, scratch.left} : worker;
+  Left* left = static_cast<Left*>(preparer.shared);
+  const Multiplier<Left> multiply(all_rows);
+
+  for (int64_t first = 0; first < all_rows; first += slab.rows) {
+    const int64_t rows = min(slab.rows, all_rows - first);
+    if (first > 0) barrier(preparer);
+    const Range mine = share(preparer, rows);
+    for (int64_t row = mine.begin; row < mine.end; ++row) {
+      prepare_row<T>(call, scratch.norm, first + row, left + row * slab.stride);
+    }
+    barrier(preparer);
+
+    // One pass over a panel asks for what it will read next. Several share out the asking for the next panel.
+    const int64_t passes = multiply.passes(rows);
+    const int64_t distance = passes == 1 ? prefetch_distance : panel_bytes;
+    for (int64_t panel = panels.begin; panel < panels.end; ++panel) {
+      const Weight* right = first_panel + (panel - panels.begin) * weight.panel_size();
+      Prefetch prefetch = {reinterpret_cast<uintptr_t>(right) + distance, int(divide_up(step_bytes, passes))};
+      for (int64_t row = 0; row < rows; row += tile_rows) {
+        const int count = min<int64_t>(tile_rows, rows - row);
+        multiply(Product<Left, Weight>{.left = left + row * slab.stride,
+                                       .left_stride = slab.stride,
+                                       .right = right,
+                                       .panel_stride = 0,
+                                       .result = scratch.sums,
+                                       .result_stride = panel_width,
+                                       .rows = count,
+                                       .panels = 1,
+                                       .depth = weight.depth},
+                 &prefetch);
+        finish<T>(call, scratch.sums, {first + row, first + row + count}, panel);
+      }
+    }
+  }
+}
+
+Plan plan(const LinearCall& call, int) {
+  const double weights = double(call.weight.rows) * call.weight.depth;
+  Plan result = {weights * (size_of(call.weight.dtype) / 8.0 + call.x.shape[0] / product_rate(call.x.dtype))};
+  with_type(call.x.dtype, [&]<class T>(T) {
+    using Left = Operand<T>;
+    const Slab<Left> slab(call);
+    result.own_bytes = scratch_bytes<Scratch<Left>>(call);
+    result.shared_bytes = call.x.shape[0] <= private_rows ? 0 : slab.rows * slab.stride * sizeof(Left);
+  });
+  return result;
+}
+
+void run(const LinearCall& call, const Worker& worker) {
+  with_type(call.weight.dtype, [&]<class Weight>(Weight) {
+    if (call.x.dtype == DType::float32) return linear<float, Weight>(call, worker);
+    linear<Weight, Weight>(call, worker);
+  });
+}
+
+}  // namespace
+
+extern constinit const Kernel<LinearCall> packed_linear = {plan, run};
+
+}  // namespace fastlm::cpu::FASTLM_ISA

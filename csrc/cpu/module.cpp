@@ -1,0 +1,179 @@
+// fastlm._cpu: the entry points of fastlm/backends/contract.py. Each checks its call, and launches the kernel
+// of the active instruction set. This file is compiled for the baseline alone.
+#include <cstring>
+#include <string_view>
+
+#include "cpu/checks.h"
+#include "cpu/instruction_sets.h"
+#include "cpu/launch.h"
+
+namespace fastlm::cpu {
+namespace {
+
+std::vector<InstructionSet> instruction_sets;
+const InstructionSet* active;  // guarded by the GIL
+
+const Kernels& kernels() {
+  return *active->kernels;
+}
+
+void set_instruction_set(std::string_view name) {
+  const auto found =
+      std::ranges::find_if(instruction_sets, [&](const auto& set) { return set.name == name; });
+  require(found != instruction_sets.end(), "this CPU cannot run that instruction set");
+  active = &*found;
+}
+
+void attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& out, const Tensor& lse,
+               const AttentionOptions& options, py::handle /* saved */) {
+  check_attention(q, k, v, out, lse, options);
+  decline_unless(options.dropout_p == 0, "its attention has no dropout");
+  AttentionCall call = {q, k, v, out, lse, options};
+  measure_sequences(q, k, call.options);
+  advise_huge_pages(out);
+  launch(kernels().attention, call);
+}
+
+void cache_append(const Tensor& q, const Tensor& k_cache, const Tensor& v_cache, const Tensor& rotated_q,
+                  const CacheUpdate& update, const AttentionOptions& options) {
+  const CacheAppendCall call = {
+      q, k_cache, v_cache, rotated_q, update, options.key_lengths, options.page_table};
+  check_cache_update(q, k_cache, v_cache, update, options);
+  check_cache_append(call);
+  launch(kernels().cache_append, call);
+}
+
+// Saves the caller a tensor and a call. When `out` is as wide as q, it holds the rotated queries in between:
+// a row of it is written only after its query has been read.
+void append_and_attend(const Tensor& q, const Tensor& k_cache, const Tensor& v_cache, const Tensor& out,
+                       const CacheUpdate& update, const AttentionOptions& options) {
+  check_attention(q, k_cache, v_cache, out, {}, options);
+  decline_unless(options.dropout_p == 0 && out.shape[3] == q.shape[3], "it needs equal key and value sizes");
+  cache_append(q, k_cache, v_cache, out, update, options);
+  attention(update.cos ? out : q, k_cache, v_cache, out, {}, options, {});
+}
+
+void norm(const Tensor& x, const Tensor& residual, const Tensor& out, const Tensor& total,
+          const NormOptions& options) {
+  check_norm(x, residual, out, total, options);
+  advise_huge_pages(out);
+  advise_huge_pages(total);
+  launch(kernels().norm, {x, residual, out, total, options});
+}
+
+void softmax(const Tensor& x, const Tensor& out, const FloatPerRow& temperature, bool log) {
+  check_softmax(x, out, temperature);
+  advise_huge_pages(out);
+  launch(kernels().softmax, {x, out, temperature, log});
+}
+
+void sample(const Tensor& logits, const Tensor& tokens, const SamplingOptions& options) {
+  check_sampling(logits, tokens, false, options);
+  launch(kernels().sampling, {logits, tokens, {}, options});
+}
+
+void sampling_probs(const Tensor& logits, const Tensor& probs, const SamplingOptions& options) {
+  check_sampling(logits, probs, true, options);
+  advise_huge_pages(probs);
+  launch(kernels().sampling, {logits, {}, probs, options});
+}
+
+void rotary(const Tensor& x, const Tensor& cos, const Tensor& sin, const Tensor& out, bool interleaved,
+            bool inverse) {
+  const RotaryCall call = {x, cos, sin, out, interleaved, inverse};
+  check_rotary(call);
+  advise_huge_pages(out);
+  launch(kernels().rotary, call);
+}
+
+void gated_activation(const Tensor& gate, const Tensor& up, const Tensor& out, py::handle activation) {
+  GatedActivationCall call = {gate, up, out, {}};
+  binding::read(activation, call.activation);
+  check_gated_activation(call);
+  advise_huge_pages(out);
+  launch(kernels().gated_activation, call);
+}
+
+// A packed weight is a flat tensor in the weight's dtype: this header, and then the panels.
+struct PackedHeader {
+  int64_t rows, depth, gated;
+  char padding[104];  // the panels start on a pair of cache lines
+};
+
+int64_t packed_elements(const PackedWeight& weight) {
+  return sizeof(PackedHeader) / size_of(weight.dtype) + weight.panel_count() * weight.panel_size();
+}
+
+PackedWeight open_packed(const Tensor& packed) {
+  constexpr const char* message = "the weight was not packed by the cpu back end";
+  require(packed.is_floating() && packed.is(packed.dtype, {packed.shape[0]}) &&
+              packed.shape[0] > int64_t{sizeof(PackedHeader)},
+          message);
+  PackedHeader header;
+  std::memcpy(&header, packed.data, sizeof header);
+  require(header.rows > 0 && header.depth > 0 && header.rows <= packed.shape[0] / header.depth, message);
+  const PackedWeight weight = {static_cast<char*>(packed.data) + sizeof header, header.rows, header.depth,
+                               packed.dtype, header.gated != 0};
+  require(packed_elements(weight) == packed.shape[0], message);
+  return weight;
+}
+
+// `allocate` makes a flat tensor of so many elements in the weight's dtype.
+py::object pack_weight(const Tensor& weight, bool gated, const py::function& allocate) {
+  const auto [rows, depth] = std::pair(weight.shape[0], weight.shape[1]);
+  require(weight.is_floating() && weight.ndim == 2 && rows > 0 && depth > 0,
+          "the weight must be floating, 2-D and not empty");
+  require(!gated || rows % 2 == 0, "a gated weight must have an even number of rows");
+  const int64_t elements = packed_elements({nullptr, rows, depth, weight.dtype, gated});
+  py::object result = allocate(elements);
+  Tensor packed;
+  binding::read(result, packed);
+  require(packed.is(weight.dtype, {elements}), "allocate must return a flat tensor in the weight's dtype");
+  const PackedHeader header = {rows, depth, gated, {}};
+  std::memcpy(packed.data, &header, sizeof header);
+  launch(kernels().pack_weight, {weight, open_packed(packed)});
+  return result;
+}
+
+void packed_linear(const Tensor& x, const Tensor& packed, const Tensor& out, const LinearOptions& options) {
+  const LinearCall call = {x, out, open_packed(packed), options};
+  check_packed_linear(call);
+  advise_huge_pages(out);
+  launch(kernels().packed_linear, call);
+}
+
+void packed_rows(const Tensor& packed, const Tensor& ids, const Tensor& out) {
+  const PackedRowsCall call = {open_packed(packed), ids, out};
+  check_packed_rows(call);
+  launch(kernels().packed_rows, call);
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_cpu, module) {
+  binding::initialise(false);
+  get_num_threads = py::object(py::module_::import("torch").attr("get_num_threads")).release();
+  instruction_sets = usable_instruction_sets();
+  active = &instruction_sets.back();
+
+  py::list names;
+  for (const InstructionSet& set : instruction_sets) names.insert(0, set.name);
+  module.attr("INSTRUCTION_SETS") = py::tuple(names);
+  module.def("get_instruction_set", [] { return active->name; });
+  module.def("set_instruction_set", set_instruction_set);
+
+  module.def("attention", attention);
+  module.def("cache_append", cache_append);
+  module.def("append_and_attend", append_and_attend);
+  module.def("norm", norm);
+  module.def("softmax", softmax);
+  module.def("sample", sample);
+  module.def("sampling_probs", sampling_probs);
+  module.def("rotary", rotary);
+  module.def("gated_activation", gated_activation);
+  module.def("pack_weight", pack_weight);
+  module.def("packed_linear", packed_linear);
+  module.def("packed_rows", packed_rows);
+}
+
+}  // namespace fastlm::cpu

@@ -1,0 +1,67 @@
+// softmax(x / temperature) and its logarithm. A thread owns a run of rows, and makes three passes over each:
+// the maximum, the exponentials, the result. Bound by the exponentials until the rows outgrow the cache.
+#include "cpu/elements.h"
+#include "cpu/functions.h"
+
+namespace fastlm::cpu::FASTLM_ISA {
+namespace {
+
+template <class T>
+void softmax_row(const T* x, T* out, int64_t width, Floats largest, double temperature, float* scratch) {
+  float* weights = sizeof(T) == 4 ? reinterpret_cast<float*>(out) : scratch;
+  const float factor = exp2_factor(temperature);
+  const float scale = 1 / row_sum(width, [=](int64_t start, auto extent) FASTLM_LAMBDA {
+                        const Floats weight = exp2((load(x + start, extent) - largest) * factor);
+                        store(weights + start, weight, extent);
+                        return weight;
+                      });
+  for_vectors(width, [=](int64_t start, auto extent) FASTLM_LAMBDA {
+    store(out + start, load(weights + start, extent) * scale, extent);
+  });
+}
+
+template <class T>
+void log_softmax_row(const T* x, T* out, int64_t width, Floats largest, double temperature) {
+  const float factor = exp2_factor(temperature);
+  const float log_total = __builtin_log(row_sum(width, [=](int64_t start, auto extent) FASTLM_LAMBDA {
+    return exp2((load(x + start, extent) - largest) * factor);
+  }));
+  // 1 / temperature may be beyond float32, so it is applied as two factors.
+  const float first = max<double>(__FLT_MIN__, min(0x1p100, 1 / temperature));
+  const float second = max<double>(1, min<double>(largest_float, 0x1p-100 / temperature));
+  for_vectors(width, [=](int64_t start, auto extent) FASTLM_LAMBDA {
+    store(out + start, fma((load(x + start, extent) - largest) * first, splat(second), splat(-log_total)),
+          extent);
+  });
+}
+
+Plan plan(const SoftmaxCall& call, int) {
+  const int64_t width = call.x.shape[1];
+  const bool needs_scratch = !call.log && call.x.dtype != DType::float32;
+  return {call.x.shape[0] * (100 + 10.0 * width / lanes), needs_scratch ? width * int64_t{sizeof(float)} : 0};
+}
+
+void run(const SoftmaxCall& call, const Worker& worker) {
+  const FlushSubnormals flush;
+  const int64_t width = call.x.shape[1];
+  const Range rows = share(worker, call.x.shape[0]);
+  with_type(call.x.dtype, [&]<class T>(T) {
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      const T* x = call.x.at<const T>(row);
+      T* out = call.out.at<T>(row);
+      const Floats largest =
+          row_max(width, [=](int64_t start, auto extent) FASTLM_LAMBDA { return load(x + start, extent); });
+      if (call.log) {
+        log_softmax_row(x, out, width, largest, call.temperature[row]);
+      } else {
+        softmax_row(x, out, width, largest, call.temperature[row], static_cast<float*>(worker.own));
+      }
+    }
+  });
+}
+
+}  // namespace
+
+extern constinit const Kernel<SoftmaxCall> softmax = {plan, run};
+
+}  // namespace fastlm::cpu::FASTLM_ISA

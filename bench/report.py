@@ -1,0 +1,145 @@
+"""The Markdown table and the JSON file."""
+
+import dataclasses
+import importlib.metadata
+import json
+import platform
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from bench.case import OURS, Limit, Setting
+from bench.measure import Entry, Row
+from fastlm import backends
+
+HEADER = "| case | fastlm | back end | of limit | rival's time / fastlm's |\n|---|--:|---|---|---|"
+
+
+def processor_name() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    return names[0] if names else platform.machine()
+
+
+def version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def machine(setting: Setting) -> dict[str, Any]:
+    usable = [name for name in backends.NAMES if name != "reference" and not backends.missing(name)]
+    return {
+        "processor": processor_name(),
+        "threads": torch.get_num_threads(),
+        "gpu": torch.cuda.get_device_name() if setting.on_gpu else None,
+        "backends": {name: backends.load(name).describe() for name in usable},
+        "versions": {
+            "python": platform.python_version(),
+            **{package: version(package) for package in ("fastlm", "torch", "triton", "transformers")},
+            "cuda": torch.version.cuda,
+            "cudnn": version(f"nvidia-cudnn-cu{str(torch.version.cuda).partition('.')[0]}"),
+        },
+    }
+
+
+def heading(setting: Setting, facts: dict[str, Any]) -> str:
+    hardware = facts["gpu"] or f"{facts['processor']}, {facts['threads']} threads"
+    versions = ", ".join(f"{name} {number}" for name, number in facts["versions"].items() if number)
+    clock = "Device time over CUDA graph replays" if setting.on_gpu else "Wall time"
+    lines = [f"{hardware}; {versions}.", f"{clock}, unless labelled; medians of interleaved batches."]
+    if setting.tiny:
+        lines.append("A rehearsal at tiny sizes: these times mean nothing.")
+    return "\n".join([*lines, "", HEADER])
+
+
+def duration(seconds: float) -> str:
+    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
+    return f"{figure(seconds * scale)} {unit}"
+
+
+def figure(value: float) -> str:
+    return f"{value:.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
+
+
+def share(row: Row, entry: Entry) -> float | None:
+    if row.work and row.limit_rate and entry.seconds:
+        return row.work / entry.seconds / row.limit_rate
+    return None
+
+
+def ratio(row: Row, entry: Entry) -> float | None:
+    ours = row.entries[OURS].seconds
+    return entry.seconds / ours if ours and entry.seconds else None
+
+
+def served_by(entry: Entry) -> str:
+    """Where no kernel of fastlm's ran, torch's served: the reference, or a product of its own."""
+    return "+".join(sorted({kernel.partition(".")[0] for kernel in entry.kernels})) or "torch"
+
+
+def clock_label(entry: Entry) -> str:
+    return " (eager)" if entry.clock == "events" else ""
+
+
+def rival_cell(row: Row, name: str, entry: Entry) -> str:
+    if entry.seconds is None:
+        return f"{name} FAILED"
+    times = ratio(row, entry)
+    return f"{name} {f'{figure(times)}x' if times else duration(entry.seconds)}{clock_label(entry)}"
+
+
+def line(row: Row) -> str:
+    ours = row.entries.get(OURS, Entry())
+    rivals = ", ".join(rival_cell(row, name, entry) for name, entry in row.entries.items() if name != OURS)
+    if ours.seconds is None:
+        return f"| {row.case} | FAILED | | | {rivals} |"
+    reached = share(row, ours)
+    of_limit = f"{reached:.0%} {row.limit}" if reached else ""
+    time = duration(ours.seconds) + clock_label(ours)
+    return f"| {row.case} | {time} | {served_by(ours)} | {of_limit} | {rivals} |"
+
+
+def footer(rows: Sequence[Row]) -> str:
+    rates: dict[str, list[float]] = {}
+    for row in rows:
+        if row.limit is Limit.ARITHMETIC and row.limit_rate:
+            rates.setdefault(f"{row.case.split()[-1]} arithmetic {{}} GFLOP/s", []).append(row.limit_rate)
+        elif row.limit_rate:
+            rates.setdefault(f"{row.limit} {{}} GB/s", []).append(row.limit_rate)
+    limits = [label.format(f"{statistics.median(values) / 1e9:,.0f}") for label, values in rates.items()]
+    lines = [""]
+    if limits:
+        lines.append(f"Limits, as torch's kernels reached them in this run: {', '.join(limits)}.")
+    lines += [f"FAILED {row.case}: {error}" for row in rows for error in row.errors]
+    return "\n".join(lines)
+
+
+def record(row: Row) -> dict[str, Any]:
+    contenders = {
+        name: {**dataclasses.asdict(entry), "ratio": ratio(row, entry), "share": share(row, entry)}
+        for name, entry in row.entries.items()
+    }
+    return {
+        "case": row.case,
+        "backend": served_by(row.entries[OURS]) if row.entries and row.entries[OURS].seconds else None,
+        "limit": row.limit,
+        "work": row.work,
+        "limit_rate": row.limit_rate,
+        "error": row.error,
+        "contenders": contenders,
+    }
+
+
+def write_json(path: Path, setting: Setting, facts: dict[str, Any], rows: Sequence[Row]) -> None:
+    """Replaces the file in one step, so that a killed run leaves a whole one."""
+    run = {"table": setting.table, "device": setting.device, "tiny": setting.tiny, "compile": setting.compile}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f"{path.name}.partial")
+    partial.write_text(json.dumps({**run, "machine": facts, "rows": [record(row) for row in rows]}, indent=1))
+    partial.replace(path)

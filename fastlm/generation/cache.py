@@ -1,0 +1,125 @@
+"""Keys and values, kept in pages that sequences take from one pool and give back."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastlm.models import Transformer
+from fastlm.models.layouts import CachedLayout
+from fastlm.models.positions import rotary_tables
+
+PAGE_SIZE = 64
+
+
+class PagePool:
+    """Storage that starts empty and grows on demand. Growing replaces the lists `keys` and `values`.
+
+    One thread at a time may use it, except for `release`, which is safe anywhere, even in a finaliser.
+    """
+
+    def __init__(self, model: Transformer, page_size: int = PAGE_SIZE) -> None:
+        self.config = model.config
+        self.dtype = model.dtype
+        self.device = model.device
+        self.page_size = page_size
+        self.capacity = 0
+        self.keys: list[Tensor] = []
+        self.values: list[Tensor] = []
+        self._free: list[int] = []
+        self._positions = 0
+        self._tables: tuple[Tensor | None, Tensor | None] = (None, None)
+
+    @property
+    def pages_in_use(self) -> int:
+        return self.capacity - len(self._free)
+
+    def reserve(self, page_lists: Sequence[list[int]], lengths: Sequence[int]) -> None:
+        """Extends each list of pages until it holds that many tokens."""
+        wanted = [
+            max(0, -(-length // self.page_size) - len(pages))
+            for pages, length in zip(page_lists, lengths, strict=True)
+        ]
+        shortfall = sum(wanted) - len(self._free)
+        if shortfall > 0:
+            self._grow(self.capacity + max(shortfall, self.capacity // 2))
+        for pages, count in zip(page_lists, wanted, strict=True):
+            pages.extend(self._free.pop() for _ in range(count))
+
+    def release(self, pages: list[int]) -> None:
+        while pages:
+            self._free.append(pages.pop())
+
+    def layout(self, page_table: Tensor, lengths: Tensor) -> CachedLayout:
+        """The model's view of the sequences in `page_table`, valid until the pool grows."""
+        positions = page_table.shape[1] * self.page_size
+        if positions > self._positions:
+            self._tables = rotary_tables(self.config, torch.arange(2 * positions, device=self.device))
+            self._positions = 2 * positions
+        return CachedLayout(len(lengths), self.keys, self.values, page_table, lengths, *self._tables)
+
+    def _grow(self, capacity: int) -> None:
+        config = self.config
+        shape = (2 * config.layers, capacity, config.kv_heads, self.page_size, config.head_size)
+        storage = list(torch.empty(shape, dtype=self.dtype, device=self.device))
+        if self.pages_in_use:
+            for new, old in zip(storage, self.keys + self.values, strict=True):
+                new[: self.capacity] = old
+        added = range(capacity - 1, self.capacity - 1, -1)
+        self.keys, self.values, self.capacity = storage[: config.layers], storage[config.layers :], capacity
+        self._free.extend(added)
+
+
+def page_table(page_lists: Sequence[list[int]]) -> np.ndarray:
+    """int32 [sequences, the most pages of any], padded with 0."""
+    table = np.zeros((len(page_lists), max(map(len, page_lists))), np.int32)
+    for row, pages in zip(table, page_lists, strict=True):
+        row[: len(pages)] = pages
+    return table
+
+
+class KVCache:
+    """The past of one batch of sequences, for a decoding loop of your own. It grows as tokens are added.
+
+    Example:
+        cache = fastlm.KVCache(model)
+        logits = model(prompt_ids, cache=cache).logits
+        logits = model(logits[:, -1:].argmax(-1), cache=cache).logits
+    """
+
+    def __init__(self, model: Transformer, *, page_size: int = PAGE_SIZE) -> None:
+        if not isinstance(model, Transformer):
+            raise TypeError(f"model is a {type(model).__name__}; expected a fastlm.Transformer")
+        if type(page_size) is not int or page_size < 1:
+            raise ValueError(f"page_size is {page_size!r}; expected an integer of at least 1")
+        self.pool = PagePool(model, page_size)
+        self.lengths: list[int] = []
+        self._pages: list[list[int]] = []
+
+    def extend(self, counts: list[int]) -> CachedLayout:
+        """Lengthens sequence b by counts[b] tokens, and returns the arguments for `paged_attention`.
+
+        They describe max(counts) new tokens for each sequence, of which the last are padding.
+        """
+        lengths = self.lengths or [0] * len(counts)
+        if len(counts) != len(lengths):
+            raise ValueError(f"the batch has {len(counts)} sequences; expected the cache's {len(lengths)}")
+        extended = [length + count for length, count in zip(lengths, counts, strict=True)]
+        context = self.pool.config.context
+        if max(extended) > context:
+            raise ValueError(f"the cache would hold {max(extended)} tokens; the model's context is {context}")
+        pages = self._pages or [[] for _ in counts]
+        padded = [length + max(counts) for length in lengths]
+        # What outlives this call must stay writable outside inference mode.
+        with torch.inference_mode(False):
+            self.pool.reserve(pages, padded)
+        self.lengths, self._pages = extended, pages
+        table = torch.from_numpy(page_table(pages)).to(self.pool.device)
+        return self.pool.layout(table, torch.tensor(padded, dtype=torch.int32, device=self.pool.device))
+
+    def clear(self) -> None:
+        """Forgets every sequence, and keeps the memory for the next batch."""
+        for pages in self._pages:
+            self.pool.release(pages)
+        self.lengths, self._pages = [], []

@@ -1,0 +1,83 @@
+"""The files of a checkpoint, in a folder or on the Hugging Face hub. Code and pickles are never read."""
+
+import io
+import json
+import os
+from pathlib import Path
+
+from fastlm.models.settings import Settings
+
+
+class Checkpoint:
+    """A folder, or else the name of a model on the hub, whose files are downloaded as they are asked for."""
+
+    def __init__(self, name_or_folder: str | os.PathLike[str]) -> None:
+        if not isinstance(name_or_folder, str | os.PathLike) or not os.fspath(name_or_folder):
+            raise ValueError(f"the model is {name_or_folder!r}; expected a folder or a name on the hub")
+        self.name = os.fspath(name_or_folder)
+        self.folder = Path(os.path.expanduser(self.name))
+        self.is_local = self.folder.is_dir()
+        if self.is_local:
+            return
+        if self.folder.exists():
+            raise NotADirectoryError(f"{self.name} is a file; expected the folder that holds config.json")
+        config = self._download("config.json") if isinstance(name_or_folder, str) else None
+        if config is None:
+            raise FileNotFoundError(
+                f"{self.name} is not a folder, and no model of that name could be fetched from the "
+                "Hugging Face hub; check the name and the connection"
+            )
+        self.folder = config.parent
+
+    def find(self, file: str) -> Path | None:
+        path = self.folder / file
+        if path.is_file():
+            return path
+        return None if self.is_local else self._download(file)
+
+    def require(self, file: str) -> Path:
+        path = self.find(file)
+        if path is None:
+            raise FileNotFoundError(f"{self.name} has no {file}")
+        return path
+
+    def settings(self, file: str) -> Settings:
+        return read_settings(self.require(file))
+
+    def optional_settings(self, file: str) -> Settings:
+        path = self.find(file)
+        return Settings({}, file) if path is None else read_settings(path)
+
+    def _download(self, file: str) -> Path | None:
+        # Imported here because it is slow to import, and a folder does not need it.
+        from huggingface_hub import errors, hf_hub_download
+
+        try:
+            return Path(hf_hub_download(self.name, file))
+        except errors.GatedRepoError as error:
+            raise PermissionError(
+                f"{self.name} is gated; accept its terms on the Hugging Face hub and run `hf auth login`"
+            ) from error
+        except (errors.EntryNotFoundError, errors.RepositoryNotFoundError, errors.HFValidationError):
+            return None
+
+
+def read_settings(path: Path) -> Settings:
+    try:
+        values = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from error
+    return Settings(values, path.name)
+
+
+def read_text(path: Path) -> str:
+    return decode_text(path.read_bytes(), str(path))
+
+
+def decode_text(data: bytes, source: str) -> str:
+    """UTF-8 without its byte-order mark, and with any kind of line ending as a newline."""
+    try:
+        return io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"{source} is not UTF-8 (line {line}: {error.reason}); save it as UTF-8") from error

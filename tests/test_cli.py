@@ -1,0 +1,148 @@
+"""The fastlm command."""
+
+import io
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from fastlm import Generator, backends, cli, validation
+from fastlm.generation import Chunk
+from tests.tiny_models import save_checkpoint
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    save_checkpoint(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def generator(folder):
+    return Generator.from_pretrained(folder, device="cpu")
+
+
+@pytest.fixture
+def run(folder, capsys, monkeypatch):
+    def run(command, *arguments, stdin=b""):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin), encoding="utf-8"))
+        model = [] if command in ("info", "check") else ["--model", str(folder), "--device", "cpu"]
+        try:
+            status = cli.main([command, *model, *map(str, arguments)])
+        except SystemExit as refusal:
+            status = refusal.code
+        return status, *capsys.readouterr()
+
+    return run
+
+
+def shown(text):
+    return text.translate(cli.CONTROLS) + "\n"
+
+
+def test_generate(run, generator):
+    expected = generator.generate("the fox", max_new_tokens=9, temperature=0.8, top_p=0.9, seed=4)
+    options = ["--max-new-tokens", 9, "--temperature", 0.8, "--top-p", 0.9, "--seed", 4]
+    status, out, err = run("generate", *options, "the fox")
+    assert (status, out) == (0, shown(expected.text))
+    assert re.search(r"9 tokens, [\d.]+ tokens/s, .*float32, back end \w+", err)
+    assert run("generate", *options, "-", stdin=b"the fox")[1] == out
+
+
+def test_chat_answers_once_or_holds_a_conversation(run, generator):
+    messages = [{"role": "system", "content": "hum"}, {"role": "user", "content": "the fox"}]
+    first = generator.chat(messages, max_new_tokens=6).text
+    messages += [{"role": "assistant", "content": first}, {"role": "user", "content": "the dog"}]
+    second = generator.chat(messages, max_new_tokens=6).text
+    options = ["--system", "hum", "--max-new-tokens", 6]
+    assert run("chat", *options, "the fox", stdin=b"unread\n")[:2] == (0, shown(first))
+    assert run("chat", *options, stdin=b"the fox\n\nthe dog\n")[:2] == (0, shown(first) + shown(second))
+
+
+@pytest.mark.parametrize("saved", [b"the fox\nthe dog\n", b"\xef\xbb\xbfthe fox\r\nthe dog\r\n"])
+def test_perplexity(run, generator, tmp_path, saved):
+    (tmp_path / "text").write_bytes(saved)
+    text = "the fox\nthe dog\n"
+    expected = f"{generator.perplexity(text, 256):.3f}\n"
+    assert run("perplexity", tmp_path / "text")[:2] == (0, expected)
+    assert run("perplexity", "-", stdin=saved)[:2] == (0, expected)
+    expected = f"{generator.perplexity(generator.tokenizer.encode(text)[:5], 3):.3f}\n"
+    assert run("perplexity", "--context", 3, "--max-tokens", 5, "-", stdin=saved)[1] == expected
+
+
+def test_control_sequences_do_not_reach_the_terminal(run, monkeypatch):
+    def stream(*_, **__):
+        yield Chunk(0, "a\x1b", [5], None)
+        yield Chunk(0, "[2J\x9b\x07\b\r\n\té", [6], "stop")
+
+    monkeypatch.setattr(Generator, "stream", stream)
+    assert run("generate", "the")[1] == "a\\x1b[2J\\x9b\\x07\\x08\n\té\n"
+    assert "/\\x1b[2J" in run("generate", "--model", "/\x1b[2J", "the")[2]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "stdin", "message"),
+    [
+        (["generate"], b"", "required: prompt"),
+        (["generate", "--top-p", 2, "the"], b"", "top_p is 2.0"),
+        (["generate", "--top-k", "many", "the"], b"", "--top-k"),
+        (["generate", "--model", "./absent", "the"], b"", "./absent is not a folder"),
+        (["generate", "--device", "abacus", "the"], b"", "device is 'abacus'"),
+        (["generate", "7" * 300], b"", "300 tokens; the model's context is 256"),
+        (["perplexity", "absent.txt"], b"", "absent.txt"),
+        (["perplexity", "-"], b"", "0 tokens"),
+        (["perplexity", "-"], b"one\ncaf\xe9s", "not UTF-8 (line 2"),
+        (["perplexity", "--context", 0, "-"], b"", "at least 2"),
+    ],
+)
+def test_an_error_is_one_line(run, arguments, stdin, message):
+    status, out, err = run(*arguments, stdin=stdin)
+    assert status != 0
+    assert out == ""
+    assert err.startswith("fastlm: error: ")
+    assert err.count("\n") == 1
+    assert message in err
+
+
+def test_ctrl_c(run, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("fastlm.generation.step.DecodeStep.run", interrupt)
+    assert run("generate", "the") == (130, "", "\n")
+
+
+def test_a_closed_pipe(folder):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "fastlm", "generate", "--model", folder, "--device", "cpu", "the"]
+    result = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, cwd=Path(__file__).parents[1])
+    os.close(writer)
+    assert (result.returncode, result.stderr) == (141, b"")
+
+
+def test_info_says_why_a_back_end_is_missing(run):
+    status, out, _ = run("info")
+    assert status == 0
+    for name in backends.NAMES:
+        (line,) = [line for line in out.splitlines() if line.startswith(name)]
+        assert ("not available" in line) == bool(backends.missing(name))
+        assert (backends.missing(name) or "") in line
+
+
+@pytest.mark.parametrize(
+    ("outcomes", "status", "expected"),
+    [
+        ([True, True], 0, "2 checks passed, 0 failed\n"),
+        ([True, False], 1, "FAILED cpu softmax wide: off by 1\n1 checks passed, 1 failed\n"),
+        ([], 1, ""),
+    ],
+)
+def test_check_fails_unless_kernels_ran_and_passed(run, monkeypatch, outcomes, status, expected):
+    results = [validation.CheckResult("cpu", "softmax", "wide", passed, "off by 1") for passed in outcomes]
+    monkeypatch.setattr(validation, "run_checks", lambda: iter(results))
+    assert run("check")[:2] == (status, expected)

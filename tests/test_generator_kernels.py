@@ -1,0 +1,208 @@
+"""The whole Generator on each back end's kernels, against the reference, and its CUDA graphs."""
+
+import copy
+from collections import Counter
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+import fastlm
+from fastlm import Generator, backends
+from fastlm.generation.step import DecodeStep
+from fastlm.models import layers, transformer
+from tests.tiny_models import CONFIGS, greedy, prompts_of, tiny_model
+
+KERNELS = ("attention", "cache_append", "append_and_attend", "norm", "linear", "packed_linear", "sample")
+OPTIONS = {
+    "max_new_tokens": [3, 4],
+    "temperature": [0, 0.9],
+    "top_p": 0.9,
+    "repetition_penalty": [1.3, 1],
+    "seed": 1,
+    "ignore_eos": True,
+}
+
+
+@pytest.fixture
+def count_kernels(monkeypatch):
+    def start(backend):
+        calls = Counter()
+        module = backends.load(backend)
+
+        def counted(name, kernel):
+            def run(*arguments):
+                kernel(*arguments)
+                calls[name] += 1
+
+            return run
+
+        for name in KERNELS:
+            if hasattr(module, name):
+                monkeypatch.setattr(module, name, counted(name, getattr(module, name)))
+        return calls
+
+    yield start
+    monkeypatch.undo()
+
+
+def generate(model):
+    return Generator(model).generate(prompts_of(3, 63), **OPTIONS)  # the second crosses into another page
+
+
+def reference(model):
+    with fastlm.backend("reference"):
+        return generate(model)
+
+
+def attended(calls):
+    return calls["attention"] + calls["append_and_attend"]
+
+
+@pytest.mark.parametrize("family", CONFIGS)
+def test_cpu_kernels(family, count_kernels):
+    model = tiny_model(family)
+    expected = reference(model)
+    calls = count_kernels("cpu")
+    with fastlm.backend("cpu"):
+        assert generate(model) == expected
+    assert calls["sample"] == 4
+    assert attended(calls) >= 4 * 2
+    assert calls["packed_linear"] >= 4 * 9
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_cpu_results_do_not_depend_on_the_batch_or_the_chunking(dtype):
+    model = tiny_model("mistral", sliding_window=100).to(dtype)
+    prompts = prompts_of(150, 3, 80, 81)
+    options = {"max_new_tokens": 24, "temperature": 1.5, "ignore_eos": True}
+    with fastlm.backend("cpu"):
+        generator = Generator(model)
+        together = generator.generate(prompts, seed=0, **options)
+        generator._engine.queue.prefill_tokens = 13
+        assert [generator.generate(each, seed=i, **options) for i, each in enumerate(prompts)] == together
+
+
+@pytest.mark.interpreted
+@pytest.mark.parametrize("family", ["gpt2", "mistral", "qwen3"])
+def test_interpreted_triton_kernels(family, count_kernels):
+    model = tiny_model(family)
+    expected = reference(model)
+    calls = count_kernels("triton")
+    with fastlm.backend("triton"):
+        assert generate(model) == expected
+    assert calls["sample"] == 4
+    assert attended(calls) >= 4 * 2
+    assert calls["norm"] >= 4 * 5
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("family", ["gpt2", "mistral", "qwen3"])
+def test_emulated_cuda_kernels(family, count_kernels, monkeypatch):
+    from tests.emulator import emulated_cuda
+
+    model = tiny_model(family)
+    expected = reference(model)
+    with emulated_cuda():
+        calls = count_kernels("cuda")
+        try:
+            assert generate(model) == expected
+        finally:
+            monkeypatch.undo()
+    assert calls["sample"] == 4
+    assert calls["append_and_attend"] >= 4 * 2
+    assert calls["linear"] >= 4 * 9
+
+
+def test_a_layers_decode_step_is_five_operations_with_only_views_between(monkeypatch):
+    generator = Generator(tiny_model("llama3"))
+    generator.generate([[5], [6]], max_new_tokens=1)
+    (captured,) = generator._engine._steps.values()
+    operations = []
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if not function.is_view:
+                operations.append(function.overloadpacket.__name__)
+            return function(*args, **(kwargs or {}))
+
+    def record(owner, name):
+        function = getattr(owner, name)
+
+        def run(*arguments, **keywords):
+            operations.append(name)
+            with _disable_current_modes():
+                return function(*arguments, **keywords)
+
+        monkeypatch.setattr(owner, name, run)
+
+    record(transformer, "embedding")
+    record(layers, "fused_linear")
+    record(fastlm, "paged_attention")
+    record(fastlm.generation.step, "sample_unchecked")
+    with torch.no_grad(), Recorder():
+        captured.step.run()
+    layer = ["fused_linear", "paged_attention", "fused_linear", "fused_linear", "fused_linear"]
+    assert operations == ["embedding", *layer, *layer, "fused_linear", "sample_unchecked", "clamp", "add_"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["gpt2", "mistral", "qwen3"])
+def test_triton_kernels_on_the_gpu(family, count_kernels):
+    model = tiny_model(family)
+    expected = reference(model)
+    calls = count_kernels("triton")
+    with fastlm.backend("triton"):
+        assert generate(model.cuda()) == expected
+    assert calls["sample"]
+    assert attended(calls)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["gpt2", "llama3"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("batch", [1, 19])
+def test_half_precision_on_the_gpu_picks_the_best_token_up_to_rounding(family, dtype, batch):
+    model = tiny_model(family).to(dtype)
+    exact = copy.deepcopy(model).double()
+    prompts = prompts_of(*range(50, 50 + batch))
+    completions = Generator(copy.deepcopy(model).cuda()).generate(prompts, max_new_tokens=24, ignore_eos=True)
+    for prompt, completion in zip(prompts[::6], completions[::6], strict=True):
+        ids = torch.tensor([prompt + completion.token_ids])
+        with torch.no_grad(), fastlm.backend("reference"):
+            logits, rounded = (each(ids).logits[0, len(prompt) - 1 : -1] for each in (exact, model))
+        chosen = logits.gather(1, ids[0, len(prompt) :, None]).flatten()
+        # The chosen logit and the best may each be off by twice the reference's own error.
+        assert (logits.amax(1) - chosen).max() <= 4 * (rounded - logits).abs().max()
+
+
+@pytest.mark.gpu
+def test_decoding_on_the_gpu_replays_one_graph_and_waits_only_for_events(monkeypatch):
+    model = tiny_model().cuda()
+    generator = Generator(model)
+    first, second = prompts_of(5, 9)
+    generator.generate(first, max_new_tokens=20, top_p=0.9)
+    expected = greedy(model, second, 20)
+    replays = []
+    replay = torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(graph) or replay(graph))
+    monkeypatch.setattr(DecodeStep, "run", None)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        with torch.cuda.stream(torch.cuda.Stream()):
+            completion = generator.generate(second, max_new_tokens=20, ignore_eos=True)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert completion.token_ids == expected
+    assert replays == replays[:1] * 20
+
+
+@pytest.mark.gpu
+def test_a_gpu_that_is_not_the_current_one():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    model = tiny_model()
+    expected = reference(model)
+    with torch.cuda.device(0):
+        assert generate(model.to("cuda:1")) == expected
+        assert torch.cuda.current_device() == 0

@@ -1,5 +1,5 @@
-// Turns torch tensors and the named tuples of fastlm/options.py into the structs of this folder. Tensors cross
-// by DLPack's C exchange table, so one binary serves every torch release.
+// Turns torch tensors and the named tuples of fastlm/options.py into the structs of this folder. Tensors
+// cross by DLPack's C exchange table, so one binary serves every torch release.
 #pragma once
 
 #include <dlpack.h>
@@ -26,8 +26,8 @@ inline void initialise(bool on_gpu) {
   py::object tensor_type = py::module_::import("torch").attr("Tensor");
   const py::capsule table = tensor_type.attr("__dlpack_c_exchange_api__");
   py::object declined = py::module_::import("fastlm.backends.contract").attr("Declined");
-  torch = {reinterpret_cast<PyTypeObject*>(tensor_type.release().ptr()), table.get_pointer<DLPackExchangeAPI>(),
-           declined.release().ptr(), on_gpu};
+  torch = {reinterpret_cast<PyTypeObject*>(tensor_type.release().ptr()),
+           table.get_pointer<DLPackExchangeAPI>(), declined.release().ptr(), on_gpu};
   py::register_local_exception_translator([](std::exception_ptr error) {
     try {
       if (error) std::rethrow_exception(error);

@@ -13,8 +13,9 @@ inline void check_rows(const Tensor& x) {
 
 inline void check_norm_options(const Tensor& x, const NormOptions& options) {
   for (const Tensor* parameter : {&options.weight, &options.bias}) {
-    require(!*parameter || parameter->is(x.dtype, {x.shape[1]}) || parameter->is(DType::float32, {x.shape[1]}),
-            "a norm's weight and bias must be [width], in the input's dtype or float32");
+    require(
+        !*parameter || parameter->is(x.dtype, {x.shape[1]}) || parameter->is(DType::float32, {x.shape[1]}),
+        "a norm's weight and bias must be [width], in the input's dtype or float32");
   }
 }
 
@@ -57,15 +58,17 @@ inline void check_linear(const Tensor& x, const Tensor& out, const LinearOptions
   require(out.is(x.dtype, {x.shape[0], width}) && width > 0, "out must have x's dtype and rows");
   require(!options.bias || options.bias.is(x.dtype, {options.gated ? 2 * width : width}),
           "bias must have x's dtype and one value for each row of the weight");
-  require(!options.residual || options.residual.is(x.dtype, {x.shape[0], width}), "residual must be like out");
+  require(!options.residual || options.residual.is(x.dtype, {x.shape[0], width}),
+          "residual must be like out");
 }
 
 // q, k and v, and the options that say where the keys lie.
 inline void check_attention_layout(const Tensor& q, const Tensor& k, const Tensor& v,
                                    const AttentionOptions& options) {
   const auto [batch, heads, queries, size] = q.shape;
-  require(q.is_floating() && q.is(q.dtype, {batch, heads, queries, size}) && batch && heads && queries && size,
-          "q must be floating, 4-D and not empty, with contiguous rows");
+  require(
+      q.is_floating() && q.is(q.dtype, {batch, heads, queries, size}) && batch && heads && queries && size,
+      "q must be floating, 4-D and not empty, with contiguous rows");
   const int64_t pages = options.page_table ? k.shape[0] : batch;
   require(k.is(q.dtype, {pages, k.shape[1], k.shape[2], size}) && k.shape[1] > 0 && heads % k.shape[1] == 0 &&
               v.is(q.dtype, {pages, k.shape[1], k.shape[2], v.shape[3]}),
@@ -90,8 +93,9 @@ inline void check_attention(const Tensor& q, const Tensor& k, const Tensor& v, c
   const int64_t scores[4] = {batch, heads, queries, k.shape[2]};
   for (const Tensor* dense : {&options.mask, &options.bias}) {
     for (int dimension = 0; *dense && dimension < 4; ++dimension) {
-      require(dense->ndim == 4 && (dense->shape[dimension] == 1 || dense->shape[dimension] == scores[dimension]),
-              "mask and bias must broadcast to [B,H,Lq,Lk]");
+      require(
+          dense->ndim == 4 && (dense->shape[dimension] == 1 || dense->shape[dimension] == scores[dimension]),
+          "mask and bias must broadcast to [B,H,Lq,Lk]");
     }
   }
   require(!options.mask || options.mask.dtype == DType::boolean, "mask must be boolean");
@@ -99,8 +103,9 @@ inline void check_attention(const Tensor& q, const Tensor& k, const Tensor& v, c
           "bias must have q's dtype or float32");
   require(!options.key_mask || options.key_mask.is(DType::boolean, {batch, k.shape[2]}),
           "key_mask must be boolean [B,Lk]");
-  require(!(options.mask || options.key_mask || options.bias) || !(options.query_starts || options.key_lengths),
-          "masks and bias need the dense layout");
+  require(
+      !(options.mask || options.key_mask || options.bias) || !(options.query_starts || options.key_lengths),
+      "masks and bias need the dense layout");
 
   const int64_t sequences = options.query_starts ? options.query_starts.shape[0] - 1 : batch;
   require(!options.query_starts || (batch == 1 && !options.key_lengths && sequences >= 1 &&
@@ -111,7 +116,8 @@ inline void check_attention(const Tensor& q, const Tensor& k, const Tensor& v, c
   require(!slopes || slopes.is(DType::float32, {1, heads}) || slopes.is(DType::float32, {sequences, heads}),
           "alibi_slopes must be float32 [1 or sequences, H]");
   require(!options.sinks || options.sinks.is(DType::float32, {heads}), "sinks must be float32 [H]");
-  require(options.dropout_p == 0 || options.dropout_seed.is(DType::int64, {1}), "dropout needs an int64 seed");
+  require(options.dropout_p == 0 || options.dropout_seed.is(DType::int64, {1}),
+          "dropout needs an int64 seed");
 }
 
 inline void check_cache_update(const Tensor& q, const Tensor& k_cache, const Tensor& v_cache,

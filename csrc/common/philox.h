@@ -15,8 +15,9 @@ FASTLM_INLINE PhiloxWords philox(uint64_t seed, PhiloxWords counter) {
   for (int round = 0; round < 10; ++round) {
     const uint64_t first = uint64_t{0xD2511F53} * counter.word[0];
     const uint64_t second = uint64_t{0xCD9E8D57} * counter.word[2];
-    counter = {{static_cast<uint32_t>(second >> 32) ^ counter.word[1] ^ key_low, static_cast<uint32_t>(second),
-                static_cast<uint32_t>(first >> 32) ^ counter.word[3] ^ key_high, static_cast<uint32_t>(first)}};
+    counter = {
+        {static_cast<uint32_t>(second >> 32) ^ counter.word[1] ^ key_low, static_cast<uint32_t>(second),
+         static_cast<uint32_t>(first >> 32) ^ counter.word[3] ^ key_high, static_cast<uint32_t>(first)}};
     key_low += 0x9E3779B9;
     key_high += 0xBB67AE85;
   }
@@ -27,7 +28,8 @@ FASTLM_INLINE PhiloxWords philox(uint64_t seed, PhiloxWords counter) {
 FASTLM_INLINE double row_uniform(const SamplingOptions& options, int64_t row) {
   const uint64_t offset = options.offset[row];
   const uint32_t stream = options.seed.values ? 0 : static_cast<uint32_t>(row);
-  const PhiloxWords counter = {{static_cast<uint32_t>(offset), static_cast<uint32_t>(offset >> 32), stream, 0}};
+  const PhiloxWords counter = {
+      {static_cast<uint32_t>(offset), static_cast<uint32_t>(offset >> 32), stream, 0}};
   const PhiloxWords random = philox(options.seed[row], counter);
   return static_cast<double>((uint64_t{random.word[0]} << 32 | random.word[1]) >> 11) * 0x1p-53;
 }

@@ -80,6 +80,12 @@ def _available(names: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(name for name in names if not missing(name))
 
 
+def forget_availability() -> None:
+    """Makes the next call ask the back ends again whether they can run."""
+    missing.cache_clear()
+    _available.cache_clear()
+
+
 def launch(kernel: str, tensor: Tensor, *arguments: Any) -> bool:
     """Runs kernel(tensor, *arguments) on the first back end that serves it. False if none does."""
     reason = "it has no such kernel"

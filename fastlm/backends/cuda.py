@@ -26,4 +26,5 @@ def missing() -> str | None:
 
 
 def describe() -> str:
-    return f"CUDA {extension.CUDA_VERSION} on {torch.cuda.get_device_name()}"
+    major, minor = divmod(extension.RUNTIME_VERSION // 10, 100)
+    return f"built with CUDA {major}.{minor}"

@@ -1,0 +1,40 @@
+// What a launcher knows of the GPU, and what it asks of it.
+#pragma once
+
+#include <vector_types.h>
+
+#include "cuda/kernels.h"
+
+namespace fastlm::cuda {
+
+struct Gpu {
+  int multiprocessors;
+  size_t shared_limit;  // bytes a block
+  // From sm_90 on, blocks form clusters that read each other's shared memory, and a kernel may start while
+  // the one before it ends.
+  bool has_clusters;
+
+  int max_cluster() const { return has_clusters ? 8 : 1; }
+};
+
+// Declines the call if this build has no code for the device.
+const Gpu& gpu_of(Stream stream);
+
+struct Grid {
+  dim3 blocks;
+  dim3 threads;
+  size_t shared_bytes = 0;
+  int cluster = 1;  // along x
+};
+
+template <class Count>
+FASTLM_INLINE constexpr Count ceil_div(Count count, int64_t step) {
+  return (count + static_cast<Count>(step) - 1) / static_cast<Count>(step);
+}
+
+template <class Count>
+FASTLM_INLINE constexpr Count round_up(Count count, int64_t step) {
+  return ceil_div(count, step) * static_cast<Count>(step);
+}
+
+}  // namespace fastlm::cuda

@@ -1,0 +1,99 @@
+// The host half of platform.cuh: the only file that calls the CUDA runtime.
+#include <map>
+#include <mutex>
+
+#include "cuda/platform.cuh"
+
+namespace fastlm::cuda {
+namespace {
+
+void check(cudaError_t status) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();
+  throw std::runtime_error(std::string("CUDA error in a fastlm kernel launch: ") +
+                           cudaGetErrorString(status));
+}
+
+class DeviceGuard {
+ public:
+  explicit DeviceGuard(int device) : device_(device) {
+    check(cudaGetDevice(&previous_));
+    if (previous_ != device_) check(cudaSetDevice(device_));
+  }
+  ~DeviceGuard() {
+    if (previous_ != device_) cudaSetDevice(previous_);
+  }
+
+ private:
+  int device_;
+  int previous_;
+};
+
+__global__ void probe() {}
+
+// Has no multiprocessors if this build cannot run on the device.
+Gpu inspect(int device) {
+  const DeviceGuard guard(device);
+  cudaFuncAttributes code;
+  if (cudaFuncGetAttributes(&code, probe) != cudaSuccess) {
+    cudaGetLastError();
+    return {};
+  }
+  int multiprocessors, shared_limit;
+  check(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device));
+  check(cudaDeviceGetAttribute(&shared_limit, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
+  // What counts is the target that the code was compiled for, which may be older than the card.
+  return {multiprocessors, static_cast<size_t>(shared_limit), code.ptxVersion >= 90};
+}
+
+}  // namespace
+
+const bool kOnGpu = true;
+const int kRuntimeVersion = CUDART_VERSION;
+
+std::string driver_problem() {
+  int count;
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  return status == cudaSuccess ? "" : cudaGetErrorString(status);
+}
+
+const Gpu& gpu_of(Stream stream) {
+  static std::mutex mutex;
+  static std::map<int, Gpu> known;
+  const std::lock_guard lock(mutex);
+  auto found = known.find(stream.device);
+  if (found == known.end()) found = known.emplace(stream.device, inspect(stream.device)).first;
+  decline_unless(found->second.multiprocessors > 0,
+                 "this build has no code that this GPU and driver can run");
+  return found->second;
+}
+
+void launch_untyped(const void* kernel, const Grid& grid, Stream stream, void* arguments) {
+  const Gpu& gpu = gpu_of(stream);
+  const DeviceGuard guard(stream.device);
+  if (grid.shared_bytes > 48 * 1024) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, gpu.shared_limit));
+  }
+  if (grid.cluster > 8)
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
+  cudaLaunchAttribute attributes[3] = {};
+  unsigned count = 0;
+  if (gpu.has_clusters && knob("pdl", 1)) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (knob("carveout", 0)) {
+    attributes[count].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
+    attributes[count++].val.sharedMemCarveout = knob("carveout", 0);
+  }
+  if (grid.cluster > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+  }
+  const cudaLaunchConfig_t config = {grid.blocks,       grid.threads,
+                                     grid.shared_bytes, static_cast<cudaStream_t>(stream.handle),
+                                     attributes,        count};
+  check(cudaLaunchKernelExC(&config, kernel, &arguments));
+}
+
+}  // namespace fastlm::cuda

@@ -1,0 +1,123 @@
+// What softmax and sampling share: a row of logits read in aligned packs, and its largest value and the sum
+// of its exponentials, found by a block or a cluster.
+#pragma once
+
+#include "cuda/pack.cuh"
+#include "cuda/reduce.cuh"
+
+namespace fastlm::cuda {
+
+constexpr float kLog2E = 1.4426950408889634f;
+
+// Packs are cut at 16-byte boundaries of memory, so the first and last may reach outside the row (GPT-2's
+// rows of 50,257 all do). Those elements read as -inf and are never touched.
+template <class T>
+struct LogitRow {
+  static constexpr int kSize = kPackSize<T>;
+  const T* start;
+  int width;
+  int lead;  // elements between the boundary before the row and its start
+
+  __device__ __forceinline__ LogitRow(const Tensor& logits, int64_t row)
+      : start(logits.at<T>(row)),
+        width(logits.shape[1]),
+        lead(reinterpret_cast<uintptr_t>(start) / sizeof(T) % kSize) {}
+
+  __device__ __forceinline__ int packs() const { return ceil_div(lead + width, kSize); }
+  __device__ __forceinline__ int column(int pack) const { return pack * kSize - lead; }
+  __device__ __forceinline__ bool holds(int column) const { return column >= 0 && column < width; }
+  __device__ __forceinline__ bool holds_pack(int pack) const {
+    return column(pack) >= 0 && column(pack) + kSize <= width;
+  }
+
+  // Loads the packs first, first + step, ...; those from `end` on are -inf.
+  template <int kCount>
+  __device__ __forceinline__ void load(Pack<T> (&loaded)[kCount], int first, int step, int end) const {
+    const int whole_end = min(end, (lead + width) / kSize);
+    const bool cut_short = first == 0 && lead > 0;
+#pragma unroll
+    for (int index = 0; index < kCount; ++index) {
+      const int pack = first + index * step;
+      loaded[index] = Pack<T>::of([](int) { return -INFINITY; });
+      if (pack < whole_end && (index > 0 || !cut_short)) loaded[index] = Pack<T>::load(start + column(pack));
+    }
+    // The edges come last, so that the loads above are all in flight at once.
+    if (cut_short) loaded[0] = load_edge(-lead);
+    if (whole_end == end || whole_end < first || whole_end >= first + kCount * step) return;
+    const Pack<T> last = load_edge(column(whole_end));
+#pragma unroll
+    for (int index = 0; index < kCount; ++index) {
+      if (first + index * step == whole_end) loaded[index] = last;
+    }
+  }
+
+ private:
+  __device__ __forceinline__ Pack<T> load_edge(int first) const {
+    return Pack<T>::of(
+        [&](int i) { return holds(first + i) ? static_cast<float>(start[first + i]) : -INFINITY; });
+  }
+};
+
+// factor / temperature, kept finite and above 0 so that it never turns 0 or -inf into NaN.
+__device__ __forceinline__ float over_temperature(float factor, float temperature) {
+  return fminf(fmaxf(factor / temperature, FLT_MIN), FLT_MAX);
+}
+
+// sum is the total of 2**((x - max) * rate) over some elements x. NaN and +inf make it NaN.
+template <class Sum>
+struct Normaliser {
+  float max = -FLT_MAX;  // not -inf, which could not be subtracted from itself
+  Sum sum = 0;
+
+  __device__ __forceinline__ float weight(float x, float rate) const { return fast_exp2((x - max) * rate); }
+
+  __device__ __forceinline__ void raise_max(float to, float rate) {
+    sum *= fast_exp2((max - to) * rate);
+    max = to;
+  }
+
+  template <class T, int kCount>
+  __device__ __forceinline__ void add(const Pack<T> (&packs)[kCount], float rate) {
+    float largest = max;
+#pragma unroll
+    for (int index = 0; index < kCount; ++index) largest = fmaxf(largest, packs[index].max());
+    raise_max(largest, rate);
+#pragma unroll
+    for (int index = 0; index < kCount; ++index) {
+      float part = 0;
+#pragma unroll
+      for (int i = 0; i < kPackSize<T>; ++i) part += weight(packs[index][i], rate);
+      sum += part;
+    }
+  }
+
+  __device__ __forceinline__ void merge_warp(float rate) {
+    raise_max(warp_max(max), rate);
+    sum = warp_sum(sum);
+  }
+
+  struct Scratch {
+    Normaliser warps[kWarp];
+    Normaliser block;
+  };
+
+  // Over the threads along x, in all blocks of the cluster. With several blocks, another cluster barrier must
+  // pass before this block ends, for the others read its scratch.
+  __device__ __forceinline__ void merge_row(float rate, int blocks, Scratch& scratch) {
+    merge_warp(rate);
+    if (warp_count() > 1) {
+      if (lane_index() == 0) scratch.warps[warp_index()] = *this;
+      __syncthreads();
+      *this = lane_index() < warp_count() ? scratch.warps[lane_index()] : Normaliser{};
+      merge_warp(rate);
+    }
+    if (blocks > 1) {
+      if (threadIdx.x == 0) scratch.block = *this;
+      cluster_sync(blocks);
+      *this = lane_index() < blocks ? *in_block(&scratch.block, lane_index()) : Normaliser{};
+      merge_warp(rate);
+    }
+  }
+};
+
+}  // namespace fastlm::cuda

@@ -1,0 +1,106 @@
+"""The tile shapes of the attention kernels, by card and head size."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from fastlm_kernels.attention_problem import Problem, View
+from fastlm_kernels.launch import card, next_power_of_2
+
+
+class Tiles(NamedTuple):
+    own: int  # the rows that a program owns: keys in the "keys" kernel, queries in the others
+    step: int  # the rows of the other kind that it takes at a time
+    warps: int
+    stages: int
+    tma: bool = False
+
+
+class Row(NamedTuple):
+    forward: Tiles
+    queries: Tiles  # the gradient of q
+    keys: Tiles  # the gradients of k and v
+
+
+# By the widest head that the row serves, in half precision.
+HOPPER = {
+    64: Row(Tiles(128, 64, 8, 3), Tiles(128, 64, 8, 3), Tiles(128, 64, 8, 3)),
+    128: Row(Tiles(128, 128, 8, 3), Tiles(128, 64, 8, 3), Tiles(128, 64, 8, 3)),
+    256: Row(Tiles(128, 64, 8, 2), Tiles(128, 32, 8, 2), Tiles(64, 32, 8, 2)),
+    512: Row(Tiles(32, 32, 8, 2), Tiles(32, 32, 8, 1), Tiles(16, 32, 8, 1)),
+}
+AMPERE = {
+    64: Row(Tiles(128, 64, 4, 3), Tiles(128, 32, 4, 3), Tiles(64, 32, 4, 3)),
+    128: Row(Tiles(128, 64, 8, 3), Tiles(128, 32, 8, 3), Tiles(128, 16, 8, 3)),
+    256: Row(Tiles(64, 32, 4, 2), Tiles(32, 32, 8, 2), Tiles(32, 32, 8, 2)),
+    512: Row(Tiles(32, 16, 8, 2), Tiles(16, 16, 8, 1), Tiles(16, 16, 8, 1)),
+}
+# Without TF32 the products run on the ordinary cores, from registers.
+FLOAT32 = {
+    64: Row(Tiles(64, 32, 4, 2), Tiles(32, 32, 4, 2), Tiles(32, 32, 4, 2)),
+    128: Row(Tiles(32, 32, 4, 2), Tiles(32, 16, 4, 2), Tiles(32, 16, 4, 2)),
+    256: Row(Tiles(32, 16, 8, 2), Tiles(16, 16, 8, 1), Tiles(16, 16, 8, 1)),
+    512: Row(Tiles(16, 16, 8, 1), Tiles(16, 16, 8, 1), Tiles(16, 16, 8, 1)),
+}
+SMALLEST = 16
+OVERRIDE = {}
+
+
+def choose(kernel: str, problem: Problem) -> Tiles:
+    """The table's tiles for one of Row's kernels, shrunk to the call and to the card's shared memory."""
+    if kernel in OVERRIDE:
+        return OVERRIDE[kernel]
+    table = HOPPER if card().architecture == "sm_90" else AMPERE
+    if problem.q.data.element_size() == 4:
+        table = FLOAT32
+    tiles: Tiles = getattr(table[max(problem.KEY_WIDTH.value, problem.VALUE_WIDTH.value, 64)], kernel)
+    if kernel == "forward" and problem.queries <= tiles.own // 2:
+        own = max(next_power_of_2(problem.queries), SMALLEST)
+        tiles = Tiles(own, min(tiles.step, 64), 4, tiles.stages)
+    while not fits(kernel, problem, tiles) and (smaller := _shrink(tiles)):
+        tiles = smaller
+    return tiles
+
+
+def fits(kernel: str, problem: Problem, tiles: Tiles) -> bool:
+    """An upper estimate of the shared memory that the compiler will take."""
+    size = problem.q.data.element_size()
+    row_bytes = (problem.KEY_WIDTH.value + problem.VALUE_WIDTH.value) * size
+    own_bytes = tiles.own * (problem.KEY_WIDTH.value * size if kernel == "forward" else row_bytes)
+    score_bytes = sum(
+        dense.data.element_size() for dense in (problem.mask, problem.bias) if dense is not None
+    )
+    staged = tiles.stages * tiles.step * (row_bytes + tiles.own * score_bytes)
+    limit = card().shared_memory
+    return not limit or own_bytes + staged + 2048 <= limit
+
+
+def _shrink(tiles: Tiles) -> Tiles | None:
+    if tiles.step > 64:
+        return tiles._replace(step=tiles.step // 2)
+    if tiles.stages > 2:
+        return tiles._replace(stages=2)
+    if tiles.step > SMALLEST:
+        return tiles._replace(step=tiles.step // 2)
+    if tiles.stages > 1:
+        return tiles._replace(stages=1)
+    return tiles._replace(own=tiles.own // 2) if tiles.own > SMALLEST else None
+
+
+def describe_for_tma(
+    tiles: Tiles, problem: Problem, first: View, second: View
+) -> tuple[TensorDescriptor | None, ...]:
+    """What lets the tensor memory accelerator load the two tensors that a kernel steps through, if it can."""
+    if not (tiles.tma and problem.paging is None and _suits_tma(first.data) and _suits_tma(second.data)):
+        return None, None
+    widths = (problem.KEY_WIDTH.value, problem.VALUE_WIDTH.value)
+    return tuple(
+        TensorDescriptor(rows.data, rows.data.shape, rows.data.stride(), [1, 1, tiles.step, width])
+        for rows, width in zip((first, second), widths, strict=True)
+    )
+
+
+def _suits_tma(tensor: Tensor) -> bool:
+    aligned = all(stride > 0 and stride * tensor.element_size() % 16 == 0 for stride in tensor.stride()[:3])
+    return aligned and tensor.stride(3) == 1 and tensor.data_ptr() % 16 == 0 and tensor.shape[2] > 0

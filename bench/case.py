@@ -61,6 +61,10 @@ class Case:
         return f"{self.name} {'f32' if self.dtype == torch.float32 else 'bf16'}"
 
     @property
+    def is_model(self) -> bool:
+        return self.steps > 1
+
+    @property
     def operation(self) -> str:
         return self.name.split()[0]
 

@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import multiprocessing
-import os
 import queue
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -12,12 +11,16 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
+import torch._inductor.config
 
 from bench import cases
 from bench.case import Case, Setting
 from bench.measure import Row, call_once, measure
 
-CASE_SECONDS = 300  # beyond this, a case is taken to hang
+# Beyond these, with compilation, a kernel's case and a whole model's are taken to hang.
+KERNEL_SECONDS = 90
+MODEL_SECONDS = 400
+
 WARM_GIGABYTES = 56  # of device memory, for all warming processes together
 CONTEXT_GIGABYTES = 1  # what a process holds on the device before its first tensor
 
@@ -72,13 +75,13 @@ class Worker:
         self.stop()
         self.start()
 
-    def run(self, task: Callable[..., Any], *arguments: Any) -> Any:
+    def run(self, task: Callable[..., Any], *arguments: Any, seconds: float = KERNEL_SECONDS) -> Any:
         """task(setting, *arguments), in the child."""
         try:
             self.connection.send((task, arguments))
-            if not self.connection.poll(CASE_SECONDS):
+            if not self.connection.poll(seconds):
                 self.restart()
-                raise WorkerLost(f"no answer in {CASE_SECONDS} s")
+                raise WorkerLost(f"no answer in {seconds} s")
             result, usable = self.connection.recv()
         except (EOFError, ConnectionError):
             self.process.join(5)
@@ -89,11 +92,12 @@ class Worker:
             self.restart()
         return result
 
-    def row(self, task: Callable[..., Row], title: str, *arguments: Any) -> Row:
+    def row(self, task: Callable[..., Row], case: Case, *arguments: Any) -> Row:
+        seconds = MODEL_SECONDS if case.is_model else KERNEL_SECONDS
         try:
-            return self.run(task, title, *arguments)
+            return self.run(task, case.title, *arguments, seconds=seconds)
         except WorkerLost as lost:
-            return Row(title, error=str(lost))
+            return Row(case.title, error=str(lost))
 
 
 def measure_task(setting: Setting, title: str, eager: Collection[str]) -> Row:
@@ -101,10 +105,10 @@ def measure_task(setting: Setting, title: str, eager: Collection[str]) -> Row:
 
 
 def warm_task(setting: Setting, title: str) -> Row:
-    # The workers are the parallelism: each would otherwise start a compiler process and a thread a core.
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
-    torch.set_num_threads(1)
     case = cases.table(setting)[title]
+    # Each worker would otherwise start a thread and a compiler for every core. A model has many kernels.
+    torch.set_num_threads(1)
+    torch._inductor.config.compile_threads = 4 if case.is_model else 1
     if setting.on_gpu:
         total = torch.cuda.get_device_properties().total_memory
         torch.cuda.set_per_process_memory_fraction(min(1.0, case.gigabytes * 1e9 / total))
@@ -118,7 +122,7 @@ def measure_all(worker: Worker, selected: Sequence[Case], note: Callable[[str], 
     uncapturable: dict[tuple[str, bool], set[str]] = {}
     for case in selected:
         eager = uncapturable.setdefault((case.operation, case.name.endswith("+backward")), set())
-        while (row := worker.row(measure_task, case.title, eager)).uncapturable:
+        while (row := worker.row(measure_task, case, eager)).uncapturable:
             note(f"{case.title}: {row.error}")
             eager.add(row.uncapturable)
             worker.restart()
@@ -142,7 +146,7 @@ def warm(setting: Setting, selected: Sequence[Case], processes: int) -> list[Row
             free -= case.gigabytes
         worker = idle.get()
         try:
-            return worker.row(warm_task, case.title)
+            return worker.row(warm_task, case)
         finally:
             idle.put(worker)
             with freed:
@@ -150,7 +154,7 @@ def warm(setting: Setting, selected: Sequence[Case], processes: int) -> list[Row
                 freed.notify_all()
 
     # Whole models take the longest to compile, so they start first.
-    ordered = sorted(selected, key=lambda case: case.steps == 1)
+    ordered = sorted(selected, key=lambda case: not case.is_model)
     with ThreadPoolExecutor(processes) as threads:
         try:
             return list(threads.map(run, ordered))

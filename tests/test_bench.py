@@ -13,7 +13,7 @@ import fastlm
 from bench import cases, cli, report
 from bench.case import OURS, Case, Contender, Limit, Setting, with_backward
 from bench.measure import Entry, Row, measure
-from bench.worker import Worker, measure_task
+from bench.worker import Worker, measure_task, warm
 
 ROOT = Path(__file__).parent.parent
 TINY = Setting("cpu", "cpu", tiny=True, compile=False, dtype=torch.float32)
@@ -59,6 +59,13 @@ def test_a_whole_table_runs_at_tiny_sizes(table, tmp_path):
     served = {kernel for row in results["rows"] for kernel in row["contenders"][OURS]["kernels"]}
     assert served >= {"cpu.attention", "cpu.norm", "cpu.softmax", "cpu.sample", "cpu.packed_linear"}
     assert "Limits, as torch's kernels reached them in this run" in run.stdout
+
+
+def test_warming_calls_every_contender():
+    case = cases.table(TINY)["softmax 8x257 f32"]
+    (row,) = warm(TINY, [case], processes=4)
+    assert not row.errors
+    assert list(row.entries) == list(case.contenders)
 
 
 def test_pytest_benchmark_gets_every_contender(tmp_path):
@@ -124,10 +131,11 @@ def crash(setting, title):
 
 
 def test_a_crash_costs_one_row():
+    case = cases.table(TINY)["gated_activation 8x96 f32"]
     worker = Worker(TINY)
     try:
-        assert worker.row(crash, "first").errors == ["the process ended with status 7"]
-        assert worker.row(measure_task, "gated_activation 8x96 f32", ()).entries[OURS].seconds > 0
+        assert worker.row(crash, case).errors == ["the process ended with status 7"]
+        assert worker.row(measure_task, case, ()).entries[OURS].seconds > 0
     finally:
         worker.stop()
 
@@ -142,9 +150,11 @@ class InProcess:
     def run(self, task):
         return task(TINY)
 
-    def row(self, task, title, *arguments):
+    def row(self, task, case, *arguments):
         self.saved.append(len(json.loads(self.path.read_text())["rows"]) if self.path.exists() else 0)
-        return Row(title, error="lost") if title.endswith("f32") else task(TINY, title, *arguments)
+        if case.dtype == torch.float32:
+            return Row(case.title, error="lost")
+        return task(TINY, case.title, *arguments)
 
     def stop(self):
         pass

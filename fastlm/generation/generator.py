@@ -113,7 +113,7 @@ class Generator:
         return completions if _is_batch(prompt) else completions[0]
 
     def stream(self, prompt: Prompt | Sequence[Prompt], **options: Unpack[Options]) -> Chunks:
-        """`generate`, a Chunk for each token. Arguments are checked at once; closing frees its pages.
+        """`generate`, a Chunk a token. Arguments are checked at once, and closing frees the cache.
 
         Example:
             for chunk in generator.stream("Once upon a time", top_p=0.9):

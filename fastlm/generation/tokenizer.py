@@ -111,7 +111,7 @@ class Tokenizer:
             pieces = []
             start = 0
             for token, (begin, end) in zip(encoding.ids, encoding.offsets, strict=True):
-                if token in self.special_ids:
+                if token in self.special_ids and begin >= start:
                     spelling = value[begin:end]
                     stand_in = uuid.uuid5(self._namespace, spelling).hex
                     spellings[stand_in] = spelling

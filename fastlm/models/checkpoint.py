@@ -60,6 +60,8 @@ class Checkpoint:
             ) from error
         except (errors.EntryNotFoundError, errors.RepositoryNotFoundError, errors.HFValidationError):
             return None
+        except Exception as error:  # the hub's HTTP library has errors of its own
+            raise OSError(f"{file} of {self.name} could not be downloaded: {error}") from error
 
 
 def read_settings(path: Path) -> Settings:

@@ -71,9 +71,8 @@ class Attention {
         query_stride_(spread_stride<Stored>(panels_.key_depth)),
         queries_(arena.take<Stored>(schedule.most_rows * query_stride_)),
         rows_(arena.take<Row>(schedule.most_rows)),
-        scores_(arena.take<float>(tile_rows * score_stride)),
-        weights_(in_place ? reinterpret_cast<Stored*>(scores_)
-                          : arena.take<Stored>(tile_rows * weight_stride)),
+        weights_(arena.take<Stored>(tile_rows * weight_stride)),
+        scores_(weights_ ? reinterpret_cast<float*>(weights_) + score_offset : nullptr),
         plain_(options_.scale > 0x1p-60f && options_.scale < 0x1p60f && options_.softcap == 0 &&
                !options_.bias && !options_.alibi_slopes),
         unit_(plain_ ? options_.scale : 1),
@@ -85,19 +84,18 @@ class Attention {
     with_type(call_.q.dtype, [&]<class T>(T) {
       for (int64_t index = 0; index < task.rows.size(); ++index) {
         const Row row = rows_[index] = task.row(task.rows.begin + index);
-        Stored* query = queries_ + index * query_stride_;
-        convert_row(query, call_.q.at<const T>(task.batch, row.head, row.query), size);
-        fill_zeros(query + size, panels_.key_depth - size);
+        lay_row(queries_ + index * query_stride_, call_.q.at<const T>(task.batch, row.head, row.query), size);
+        prefetch_bytes(call_.out.at<T>(task.batch, row.head, row.query), call_.v.shape[3] * sizeof(T));
       }
     });
   }
 
-  void attend(const Multiplier<Stored>& multiply, int64_t block_index, const Partials& into) const {
+  void attend(const Multiplier<Stored>& multiply, int64_t block_index, const Partials& into) {
     const int first_key = block_index * block_keys;
     const Block block = {first_key, min(block_keys, task_.keys - first_key)};
     const KeySet seen = visibility_.survey(options_, task_, rows_, block);
     if (seen == KeySet()) return;
-    panels_.fill(task_, block, seen);
+    panels_.open(task_, block, seen);
     for (int64_t first = 0; first < task_.rows.size(); first += tile_rows) {
       const TileView& view = visibility_.of_tile[first / tile_rows];
       if (view.keys.empty()) continue;
@@ -122,10 +120,14 @@ class Attention {
   const Partials running;
 
  private:
-  static constexpr bool in_place = std::is_same_v<Stored, float>;
-  // A cache line of padding keeps a tile's rows in different cache sets.
-  static constexpr int score_stride = block_keys + cache_line / sizeof(float);
-  static constexpr int weight_stride = block_keys + cache_line / sizeof(Stored);
+  static constexpr bool coarse = std::is_same_v<Stored, BFloat16>;
+  // Weights overwrite the scores that they came from, so that a tile stays in the first-level cache. Wider
+  // weights start further left, and padding keeps the rows in different cache sets.
+  static constexpr int widest = sizeof(Stored) > sizeof(float) ? sizeof(Stored) : sizeof(float);
+  static constexpr int row_bytes = block_keys * widest + (widest == sizeof(float) ? 1 : 3) * cache_line;
+  static constexpr int score_offset = block_keys * (widest - sizeof(float)) / sizeof(float);
+  static constexpr int score_stride = row_bytes / sizeof(float);
+  static constexpr int weight_stride = row_bytes / sizeof(Stored);
 
   struct Tile {
     int64_t first;
@@ -133,16 +135,16 @@ class Attention {
     Range keys;
   };
 
-  void score(const Multiplier<Stored>& multiply, const Tile& tile) const {
-    multiply(Product<Stored, Stored>{.left = queries_ + tile.first * query_stride_,
-                                     .left_stride = query_stride_,
-                                     .right = panels_.keys + tile.keys.begin * panels_.key_depth,
-                                     .panel_stride = panel_width * panels_.key_depth,
-                                     .result = scores_ + tile.keys.begin,
-                                     .result_stride = score_stride,
-                                     .rows = tile.rows,
-                                     .panels = int(tile.keys.size() / panel_width),
-                                     .depth = call_.q.shape[3]});
+  void score(const Multiplier<Stored>& multiply, const Tile tile) {
+    for (int key = tile.keys.begin; key < tile.keys.end; key += panel_width) {
+      multiply(Product<Stored, Stored>{.left = queries_ + tile.first * query_stride_,
+                                       .left_stride = query_stride_,
+                                       .panel = panels_.key_panel(key),
+                                       .result = scores_ + key,
+                                       .result_stride = score_stride,
+                                       .rows = tile.rows,
+                                       .depth = call_.q.shape[3]});
+    }
   }
 
   // The scale, softcap, bias and ALiBi.
@@ -173,7 +175,7 @@ class Attention {
       const KeySet& visible = visibility_.of_row[tile.first + index];
       float* scores = scores_ + index * score_stride;
       for (int first = tile.keys.begin; first < tile.keys.end; first += panel_width) {
-        const uint32_t bits = visible.from(first);
+        const uint32_t bits = visible.panel(first);
         if (bits == ~uint32_t{0}) continue;
         for (int key = 0; key < panel_width; key += lanes) {
           store(scores + first + key, select(bits >> key, load(scores + first + key), splat(-infinity)));
@@ -201,8 +203,8 @@ class Attention {
       const Floats largest = splat(latest_.largest[index]);
       Floats total = {};
       for (int key = tile.keys.begin; key < tile.keys.end; key += 2 * lanes) {
-        const Floats even = exp2<!in_place>((load(scores + key) - largest) * factor);
-        const Floats odd = exp2<!in_place>((load(scores + key + lanes) - largest) * factor);
+        const Floats even = exp2<coarse>((load(scores + key) - largest) * factor);
+        const Floats odd = exp2<coarse>((load(scores + key + lanes) - largest) * factor);
         total += even + odd;
         store_two(weights + key, even, odd);
       }
@@ -210,16 +212,16 @@ class Attention {
     }
   }
 
-  void weigh_values(const Multiplier<Stored>& multiply, const Tile& tile) const {
-    multiply(Product<Stored, Stored>{.left = weights_ + tile.keys.begin,
-                                     .left_stride = weight_stride,
-                                     .right = panels_.values + tile.keys.begin * panel_width,
-                                     .panel_stride = block_keys * panel_width,
-                                     .result = latest_.sums,
-                                     .result_stride = latest_.stride,
-                                     .rows = tile.rows,
-                                     .panels = int(panels_.value_width / panel_width),
-                                     .depth = tile.keys.size()});
+  void weigh_values(const Multiplier<Stored>& multiply, const Tile tile) {
+    for (int64_t column = 0; column < panels_.value_width; column += panel_width) {
+      multiply(Product<Stored, Stored>{.left = weights_ + tile.keys.begin,
+                                       .left_stride = weight_stride,
+                                       .panel = panels_.value_panel(column) + tile.keys.begin * panel_width,
+                                       .result = latest_.sums + column,
+                                       .result_stride = latest_.stride,
+                                       .rows = tile.rows,
+                                       .depth = tile.keys.size()});
+    }
   }
 
   template <class T>
@@ -248,14 +250,14 @@ class Attention {
 
   const AttentionCall& call_;
   const AttentionOptions& options_;
-  const BlockPanels<Stored> panels_;
+  BlockPanels<Stored> panels_;
   const Visibility visibility_;
   const Partials latest_;  // of one tile over one block
   const int64_t query_stride_;
   Stored* const queries_;
   Row* const rows_;
-  float* const scores_;
   Stored* const weights_;
+  float* const scores_;
   // Plain scores stay unscaled: their positive scale is folded into the exponential's factor.
   const bool plain_;
   const float unit_, factor_;
@@ -288,24 +290,39 @@ void attend_by_task(const AttentionCall& call, const Schedule& schedule, const W
     Arena place(static_cast<char*>(worker.shared) + (task * schedule.blocks + block) * partials_bytes);
     return Partials(place, call, schedule.task_rows);
   };
-  int64_t started = -1;
-  for_tasks(worker, schedule.tasks * schedule.blocks, [&](int64_t piece) {
-    const int64_t index = piece / schedule.blocks;
-    const int64_t block = piece % schedule.blocks;
+  int64_t pieces = 0;
+  for (int64_t index = 0; index < schedule.tasks; ++index)
+    pieces += schedule.task_blocks(schedule.task(index)).size();
+  Range mine = share(worker, pieces);  // counted from the first block of the task at hand
+  for (int64_t index = 0; index < schedule.tasks; ++index) {
     const Task task = schedule.task(index);
     const Range blocks = schedule.task_blocks(task);
-    if (block < blocks.begin || block >= blocks.end) return;
-    if (index != started) attention.start(task);
-    started = index;
-    const Partials partials = shared_partials(index, block);
-    partials.clear(task.rows.size());
-    attention.attend(multiply, block, partials);
-  });
+    const Range taken = {blocks.begin + max<int64_t>(mine.begin, 0),
+                         min(blocks.end, blocks.begin + mine.end)};
+    if (!taken.empty()) attention.start(task);
+    for (int64_t block = taken.begin; block < taken.end; ++block) {
+      const Partials partials = shared_partials(index, block);
+      partials.clear(task.rows.size());
+      attention.attend(multiply, block, partials);
+    }
+    mine = {mine.begin - blocks.size(), mine.end - blocks.size()};
+  }
   barrier(worker);
   const Range tasks = share(worker, schedule.tasks);
   for (int64_t index = tasks.begin; index < tasks.end; ++index) {
     run_task(schedule.task(index), [&](int64_t block) { attention.absorb(shared_partials(index, block)); });
   }
+}
+
+// Calls body(Stored()). Triples pay only when many rows share the cost of splitting a key. A cached call
+// never takes them, since its bits must not depend on how many queries it has.
+template <class Body>
+void with_stored_type(const AttentionCall& call, Body body) {
+  if (multiplies_bfloat16 && call.q.dtype == DType::bfloat16) return body(Operand<BFloat16>());
+  const bool many_rows =
+      !call.options.key_lengths && (call.options.query_starts || call.q.shape[2] >= tile_rows);
+  if (many_rows) return body(std::conditional_t<has_amx, Triple, float>());
+  body(float());
 }
 
 Plan plan(const AttentionCall& call, int threads) {
@@ -316,8 +333,9 @@ Plan plan(const AttentionCall& call, int threads) {
   const double sizes = call.q.shape[3] + call.v.shape[3];
   Plan result = {rows * (200 + keys * (0.5 + sizes / product_rate(call.q.dtype))) +
                  schedule.tasks * keys * sizes / 4};
-  with_type(call.q.dtype,
-            [&]<class T>(T) { result.own_bytes = scratch_bytes<Attention<Operand<T>>>(call, schedule); });
+  with_stored_type(call, [&]<class Stored>(Stored) {
+    result.own_bytes = scratch_bytes<Attention<Stored>>(call, schedule);
+  });
   if (schedule.splits_keys) {
     result.shared_bytes =
         schedule.tasks * schedule.blocks * scratch_bytes<Partials>(call, schedule.task_rows);
@@ -328,7 +346,7 @@ Plan plan(const AttentionCall& call, int threads) {
 void run(const AttentionCall& call, const Worker& worker) {
   const FlushSubnormals flush;
   const Schedule schedule(call, worker.count);
-  with_type(call.q.dtype, [&]<class T>(T) { attend_by_task<Operand<T>>(call, schedule, worker); });
+  with_stored_type(call, [&]<class Stored>(Stored) { attend_by_task<Stored>(call, schedule, worker); });
 }
 
 }  // namespace

@@ -6,51 +6,69 @@
 
 namespace fastlm::cpu::FASTLM_ISA {
 
-// A bit for each key of a block.
+// A bit for each key of a block, and a word for each panel.
 struct KeySet {
-  static constexpr int word_count = block_keys / 64;
-  uint64_t words[word_count] = {};
+  static constexpr int word_count = block_keys / panel_width;
+  uint32_t words[word_count] = {};
 
-  static KeySet between(Range keys) {
-    const auto first_bits = [](int64_t count) FASTLM_LAMBDA {
-      return count >= 64 ? ~uint64_t{0} : (uint64_t{1} << max<int64_t>(count, 0)) - 1;
-    };
+  static FASTLM_INLINE KeySet between(Range keys) {
     KeySet set;
-    for (int word = 0; word < word_count; ++word) {
-      set.words[word] = first_bits(keys.end - 64 * word) & ~first_bits(keys.begin - 64 * word);
+    for (int word = 0; word < word_count; word += lanes) {
+      const auto before = [&](int64_t key) FASTLM_LAMBDA {
+        const int within = max<int64_t>(0, min<int64_t>(key, block_keys));
+        const Ints count = max(Ints{}, within - panel_width * (word + lane_numbers()));
+        return count >= panel_width ? ~Words{} : ~(~Words{} << Words(count & 31));
+      };
+      const Words bits = before(keys.end) & ~before(keys.begin);
+      __builtin_memcpy(set.words + word, &bits, min(lanes, word_count) * sizeof(uint32_t));
     }
     return set;
   }
 
-  void operator&=(const KeySet& other) {
+  FASTLM_INLINE void operator&=(const KeySet other) {
     for (int word = 0; word < word_count; ++word) words[word] &= other.words[word];
   }
 
-  void operator|=(const KeySet& other) {
+  FASTLM_INLINE void operator|=(const KeySet other) {
     for (int word = 0; word < word_count; ++word) words[word] |= other.words[word];
   }
 
   bool operator==(const KeySet&) const = default;
 
-  // The bits from `key` to the end of its word, at most 32.
-  uint32_t from(unsigned key) const { return words[key / 64] >> key % 64; }
+  // The word of the panel that holds `key`.
+  uint32_t panel(unsigned key) const { return words[key / panel_width]; }
 
   // The shortest stretch of whole panels that holds the set.
   Range panels() const {
     Range keys = {block_keys, 0};
     for (int key = 0; key < block_keys; key += panel_width) {
-      if (from(key)) keys = {min<int64_t>(keys.begin, key), key + panel_width};
+      if (panel(key)) keys = {min<int64_t>(keys.begin, key), key + panel_width};
     }
     return keys;
   }
 };
 
+// Copies `count` values, and fills the rest of a block with zeros.
+template <class T>
+FASTLM_INLINE void gather_block(T* to, const T* from, int64_t stride, int count) {
+  if (stride == 1) {
+    convert_row(to, from, count);
+  } else {
+    for (int key = 0; key < count; ++key) to[key] = from[key * stride];
+  }
+  fill_zeros(to + count, block_keys - count);
+}
+
 // Which of `count` booleans are true.
 inline KeySet read_mask(const uint8_t* mask, int64_t stride, int count) {
+  uint8_t gathered[block_keys];
+  if (stride != 1 || count < block_keys) {
+    gather_block(gathered, mask, stride, count);
+    mask = gathered;
+  }
   KeySet set;
-  int key = 0;
-  for (; stride == 1 && key + 64 <= count; key += 64) set.words[key / 64] = nonzero_bits(mask + key);
-  for (; key < count; ++key) set.words[key / 64] |= uint64_t{mask[key * stride] != 0} << key % 64;
+  for (int key = 0; key < block_keys; key += 64)
+    store_bytes(set.words + key / panel_width, nonzero_bits(mask + key));
   return set;
 }
 
@@ -68,8 +86,7 @@ inline const float* read_bias(const Tensor& bias, int64_t batch, const Row& row,
     const T* values = bias.at<const T>(batch, row.head, row.query) + block.first_key * stride;
     T gathered[block_keys];
     if (stride != 1 || block.keys < block_keys) {
-      for (int key = 0; key < block.keys; ++key) gathered[key] = values[key * stride];
-      fill_zeros(gathered + block.keys, block_keys - block.keys);
+      gather_block(gathered, values, stride, block.keys);
       values = gathered;
     } else if constexpr (std::is_same_v<T, float>) {
       result = values;
@@ -83,9 +100,9 @@ inline const float* read_bias(const Tensor& bias, int64_t batch, const Row& row,
 inline KeySet not_minus_infinity(const float* bias) {
   KeySet set;
   for (int word = 0; word < KeySet::word_count; ++word) {
-    uint64_t hidden = 0;
-    for (int key = 0; key < 64; key += lanes) {
-      hidden |= uint64_t{greater_bits(splat(-largest_float), load(bias + 64 * word + key))} << key;
+    uint32_t hidden = 0;
+    for (int key = 0; key < panel_width; key += lanes) {
+      hidden |= greater_bits(splat(-largest_float), load(bias + panel_width * word + key)) << key;
     }
     set.words[word] = ~hidden;
   }
@@ -108,20 +125,26 @@ class Visibility {
     if (options.key_mask) {
       present = read_mask(options.key_mask.at<const uint8_t>(task.batch, block.first_key), 1, block.keys);
     }
-    const auto shown = [&](int64_t first_position, int64_t last_position) {
+    const auto shown = [&](int64_t first_position, int64_t last_position) FASTLM_LAMBDA {
       const Range keys = window_keys(options, task.keys, first_position, last_position);
       KeySet set = KeySet::between({keys.begin - block.first_key, keys.end - block.first_key});
       set &= present;
       return set;
     };
 
+    const KeySet whole = KeySet::between({0, block_keys});
+    const bool has_dense = options.mask || options.bias;
     KeySet seen;
     for (int64_t first = 0; first < task.rows.size(); first += tile_rows) {
       const int64_t end = min(first + tile_rows, task.rows.size());
-      KeySet by_any = shown(rows[first].position, rows[end - 1].position);
       KeySet by_all = shown(rows[end - 1].position, rows[first].position);
-      const bool window_decides =
-          !options.mask && !options.bias && by_all == KeySet::between(by_any.panels());
+      if (!has_dense && by_all == whole) {
+        of_tile[first / tile_rows] = {{0, block_keys}, true};
+        seen = whole;
+        continue;
+      }
+      KeySet by_any = shown(rows[first].position, rows[end - 1].position);
+      const bool window_decides = !has_dense && by_all == KeySet::between(by_any.panels());
       if (!window_decides && by_any != KeySet()) {
         by_any = {};
         for (int64_t index = first; index < end; ++index) {

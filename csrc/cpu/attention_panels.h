@@ -6,125 +6,191 @@
 
 namespace fastlm::cpu::FASTLM_ISA {
 
-using ShortPairs = uint16_t __attribute__((vector_size(4 * lanes)));
-
 // Stored is the type of the panels.
 template <class Stored>
 class BlockPanels {
+  // A Triple is laid out as float32 first, and then split.
+  static constexpr bool staged = std::is_same_v<Stored, Triple>;
+  using Laid = std::conditional_t<staged, float, Stored>;
+
  public:
   BlockPanels(Arena& arena, const AttentionCall& call)
       : key_depth(round_up(call.k.shape[3], depth_step)),
         value_width(round_up(call.v.shape[3], panel_width)),
-        keys(arena.take<Stored>(block_keys * key_depth)),
-        values(arena.take<Stored>(block_keys * value_width)),
         call_(call),
+        key_panels_(arena.take<Stored>(block_keys * key_depth)),
+        value_panels_(arena.take<Stored>(block_keys * value_width)),
         zeros_(arena.take<float>(max(key_depth, value_width))) {
     if (zeros_) fill_zeros(zeros_, max(key_depth, value_width));
   }
 
-  void fill(const Task& task, Block block, const KeySet& seen) const {
-    with_type(call_.q.dtype, [&]<class T>(T) {
-      if constexpr (std::is_same_v<Operand<T>, Stored>) fill<T>(task, block, seen);
-    });
+  // Finds the rows of a block. Its panels are laid out when they are first asked for.
+  void open(const Task& task, Block block, const KeySet& seen) {
+    range_ = seen.panels();
+    // With one tile of rows a panel is read once, and all take turns in one place, which stays in the cache.
+    keeps_panels_ = task.rows.size() > tile_rows;
+    laid_keys_ = 0;
+    laid_columns_ = 0;
+    locate(task, call_.k, block.first_key, range_, keys_);
+    locate(task, call_.v, block.first_key, range_, values_);
+    locate(task, call_.k, block.first_key + block_keys, {0, block_keys}, next_keys_);
+    for (int first = range_.begin; first < range_.end; first += panel_width) {
+      for (uint32_t hidden = ~seen.panel(first); hidden; hidden &= hidden - 1) {
+        const int key = first + __builtin_ctz(hidden);
+        keys_[key] = values_[key] = zeros_;
+      }
+    }
+    values_ahead_ = {values_ + range_.begin, int(range_.size()), call_.v.shape[3] * size_of(call_.v.dtype)};
+    keys_ahead_ = {next_keys_, block_keys, call_.k.shape[3] * size_of(call_.k.dtype)};
+  }
+
+  // The panel of the keys from `key` on, key_depth deep.
+  const Stored* key_panel(int key) {
+    Stored* panel = key_panels_ + (keeps_panels_ ? key * key_depth : 0);
+    const uint32_t bit = 1 << key / panel_width;
+    if (!(laid_keys_ & bit)) with_source_type([&]<class T>(T) { lay_keys<T>(key, panel); });
+    laid_keys_ |= bit;
+    return panel;
+  }
+
+  // The panel of the values' columns from `column` on, block_keys deep. They must be asked for in order.
+  const Stored* value_panel(int64_t column) {
+    Stored* panel = value_panels_ + (keeps_panels_ ? column * block_keys : 0);
+    if (column >= laid_columns_) with_source_type([&]<class T>(T) { lay_values<T>(column, panel); });
+    laid_columns_ = max(laid_columns_, column + panel_width);
+    return panel;
   }
 
   const int64_t key_depth, value_width;
-  Stored* const keys;    // a panel for each panel_width keys, key_depth deep
-  Stored* const values;  // a panel for each panel_width columns, block_keys deep
 
  private:
-  // Elements in a vector of Stored.
-  static constexpr int per_vector = sizeof(Words) / sizeof(Stored);
+  static constexpr int per_vector = sizeof(Words) / sizeof(Laid);
 
-  template <class T>
-  void fill(const Task& task, Block block, const KeySet& seen) const {
-    const Range range = seen.panels();
-    const T* key_rows[block_keys];
-    const T* value_rows[block_keys];
-    locate(task, block, seen, key_rows, value_rows);
-    for (int key = range.begin; key < range.end; key += lanes) {
-      transpose_keys(key_rows + key, keys + key / panel_width * panel_width * key_depth +
-                                         panel_index<Stored>(0, key % panel_width));
-      copy_values(value_rows + key, values + key * panel_width);
-    }
-  }
+  // Prefetches a list of rows, from several places in it at once.
+  struct RowsAhead {
+    const void* const* rows;
+    int count;  // a multiple of memory_streams
+    int64_t row_bytes;
+    int asked = 0;
 
-  template <class T>
-  void locate(const Task& task, Block block, const KeySet& seen, const T** key_rows,
-              const T** value_rows) const {
-    const Tensor& k = call_.k;
-    const Tensor& v = call_.v;
-    const Tensor& table = call_.options.page_table;
-    for (int key = 0; key < block.keys;) {
-      const int index = task.first_key + block.first_key + key;
-      const int page_size = k.shape[2];
-      const int64_t page = table ? *table.at<const int32_t>(task.sequence, index / page_size) : task.batch;
-      const int slot = index % page_size;
-      const T* key_row = k.at<const T>(page, task.kv_head, slot);
-      const T* value_row = v.at<const T>(page, task.kv_head, slot);
-      const int run = min(block.keys - key, page_size - slot);
-      for (int64_t step = 0; step < run; ++step) {
-        key_rows[key + step] = key_row + step * k.stride[2];
-        value_rows[key + step] = value_row + step * v.stride[2];
-      }
-      key += run;
-    }
-    const Range range = seen.panels();
-    for (int first = range.begin; first < range.end; first += 32) {
-      for (uint32_t hidden = ~seen.from(first); hidden; hidden &= hidden - 1) {
-        const int key = first + __builtin_ctz(hidden);
-        key_rows[key] = value_rows[key] = reinterpret_cast<const T*>(zeros_);
+    FASTLM_INLINE void advance(int more) {
+      for (const int end = min(count, asked + more); asked < end; ++asked) {
+        prefetch_bytes(rows[asked % memory_streams * (count / memory_streams) + asked / memory_streams],
+                       row_bytes);
       }
     }
-  }
+  };
 
-  // One vector of Stored from a row, and zeros beyond its end.
-  template <class T, class Extent>
-  static FASTLM_INLINE Words read(const T* from, Extent extent) {
-    if constexpr (std::is_same_v<Stored, float>) {
-      return Words(load(from, extent));
-    } else if constexpr (std::is_same_v<Extent, Whole>) {
-      return load_bytes<Words>(from);
-    } else {
-      return load_first_bytes<Words>(from, extent.count * sizeof(T));
-    }
-  }
-
-  // Calls body(start, extent) for each vector of Stored in a row of `size`, padded to `padded`.
   template <class Body>
-  static FASTLM_INLINE void for_padded(int64_t size, int64_t padded, Body body) {
-    int64_t start = 0;
-    for (; start + per_vector <= size; start += per_vector) body(start, Whole());
-    for (; start < padded; start += per_vector) body(start, Part{int(max<int64_t>(size - start, 0))});
-  }
-
-  // `lanes` keys become as many columns. A pair of bfloat16 moves as one word.
-  template <class T>
-  void transpose_keys(const T* const* rows, Stored* columns) const {
-    for_padded(call_.k.shape[3], key_depth, [=](int64_t depth, auto extent) FASTLM_LAMBDA {
-      Words square[lanes];
-#pragma GCC unroll 16
-      for (int row = 0; row < lanes; ++row) square[row] = read(rows[row] + depth, extent);
-      transpose(square);
-      Words* to = reinterpret_cast<Words*>(columns + depth * panel_width);
-#pragma GCC unroll 16
-      for (int row = 0; row < lanes; ++row) store_bytes(to + row * panel_width / lanes, square[row]);
+  FASTLM_INLINE void with_source_type(Body body) const {
+    with_type(call_.q.dtype, [&]<class T>(T) {
+      if constexpr (std::is_same_v<Operand<T>, Laid>) body(T());
     });
   }
 
-  // `lanes` values become as many depths of each panel.
+  // Points rows[key] at the row of `source` for each key of the range, or at zeros beyond the sequence's end.
+  void locate(const Task& task, const Tensor& source, int first_key, Range range, const void** rows) const {
+    const Tensor& table = call_.options.page_table;
+    const int end = min<int>(range.end, task.keys - first_key);
+    const int page_size = source.shape[2];
+    const int64_t row_bytes = source.stride[2] * size_of(source.dtype);
+    int key = range.begin;
+    int entry = (task.first_key + first_key + key) / page_size;
+    for (int slot = (task.first_key + first_key + key) % page_size; key < end; slot = 0, ++entry) {
+      const int64_t page = table ? *table.at<const int32_t>(task.sequence, entry) : task.batch;
+      const int64_t offset =
+          page * source.stride[0] + task.kv_head * source.stride[1] + slot * source.stride[2];
+      const char* row = static_cast<const char*>(source.data) + offset * size_of(source.dtype);
+      for (const int stop = min(end, key + page_size - slot); key < stop; ++key, row += row_bytes)
+        rows[key] = row;
+    }
+    for (; key < range.end; ++key) rows[key] = zeros_;
+  }
+
+  // A square is panel_width keys by depth_step elements, and is one step of a panel for keys and values
+  // alike. Laying out keys prefetches their values, and laying out values prefetches the next block's keys.
   template <class T>
-  void copy_values(const T* const* rows, Stored* depths) const {
-    const int64_t size = call_.v.shape[3];
-    const int64_t padded = value_width;
-    for (int row = 0; row < lanes; row += 2) {
-      const T* even_row = rows[row];
-      const T* odd_row = rows[row + 1];
-      for_padded(size, padded, [=](uint64_t column, auto extent) FASTLM_LAMBDA {
-        const Words even = read(even_row + column, extent);
-        const Words odd = read(odd_row + column, extent);
-        Stored* to = depths + (column / panel_width * block_keys + row) * panel_width + column % panel_width;
-        if constexpr (std::is_same_v<Stored, float>) {
+  void lay_keys(int key, Stored* panel) {
+    const int rows_a_square = divide_up(panel_width * depth_step, key_depth);
+    for (int64_t depth = 0; depth < key_depth; depth += depth_step) {
+      values_ahead_.advance(rows_a_square);
+      lay_square(panel + depth * panel_width, call_.k.shape[3] - depth,
+                 [&](Laid* square, auto extent)
+                     FASTLM_LAMBDA { transpose_keys<T>(keys_ + key, depth, extent, square); });
+    }
+  }
+
+  template <class T>
+  void lay_values(int64_t column, Stored* panel) {
+    const int rows_a_square = divide_up(panel_width * depth_step, value_width);
+    for (int key = range_.begin; key < range_.end; key += depth_step) {
+      keys_ahead_.advance(rows_a_square);
+      lay_square(panel + key * panel_width, call_.v.shape[3] - column,
+                 [&](Laid* square, auto extent)
+                     FASTLM_LAMBDA { copy_values<T>(values_ + key, column, extent, square); });
+    }
+  }
+
+  // Calls lay(square, extent), where each row has `remaining` elements left.
+  template <class Lay>
+  static FASTLM_INLINE void lay_square(Stored* square, int64_t remaining, Lay lay) {
+    alignas(cache_line) Laid staging[staged ? depth_step * panel_width : 1];
+    Laid* laid = staged ? staging : reinterpret_cast<Laid*>(square);
+    if (remaining >= depth_step) {
+      lay(laid, Whole());
+    } else {
+      lay(laid, int(remaining));
+    }
+    if constexpr (staged) split_step(staging, square);
+  }
+
+  // One vector from `offset` within a square that starts at `start` of a row. Beyond the row it is zeros.
+  template <class T>
+  static FASTLM_INLINE Words read(const void* row, int64_t start, int offset, Whole) {
+    const T* from = static_cast<const T*>(row) + start + offset;
+    return std::is_same_v<Laid, float> ? Words(load(from)) : load_bytes<Words>(from);
+  }
+
+  template <class T>
+  static FASTLM_INLINE Words read(const void* row, int64_t start, int offset, int remaining) {
+    const int count = min(per_vector, remaining - offset);
+    if (count <= 0) return Words{};
+    const T* from = static_cast<const T*>(row) + start + offset;
+    return std::is_same_v<Laid, float> ? Words(load(from, Part{count}))
+                                       : load_first_bytes<Words>(from, count * sizeof(T));
+  }
+
+  // Keys become columns. A pair of bfloat16 moves as one word.
+  template <class T, class Extent>
+  static FASTLM_INLINE void transpose_keys(const void* const* rows, int64_t start, Extent extent,
+                                           Laid* square) {
+#pragma GCC unroll 1
+    for (int key = 0; key < panel_width; key += lanes) {
+#pragma GCC unroll 1
+      for (int depth = 0; depth < depth_step; depth += per_vector) {
+        Words words[lanes];
+#pragma GCC unroll 16
+        for (int lane = 0; lane < lanes; ++lane)
+          words[lane] = read<T>(rows[key + lane], start, depth, extent);
+        transpose(words);
+        Laid* to = square + panel_index<Laid>(depth, key);
+#pragma GCC unroll 16
+        for (int lane = 0; lane < lanes; ++lane)
+          store_bytes(to + lane * panel_row_bytes / sizeof(Laid), words[lane]);
+      }
+    }
+  }
+
+  template <class T, class Extent>
+  static FASTLM_INLINE void copy_values(const void* const* rows, int64_t start, Extent extent, Laid* square) {
+    using ShortPairs = uint16_t __attribute__((vector_size(sizeof(Words))));
+#pragma GCC unroll 1
+    for (int key = 0; key < depth_step; key += 2) {
+      for (int column = 0; column < panel_width; column += per_vector) {
+        const Words even = read<T>(rows[key], start, column, extent);
+        const Words odd = read<T>(rows[key + 1], start, column, extent);
+        Laid* to = square + key * panel_width + column;
+        if constexpr (std::is_same_v<Laid, float>) {
           store_bytes(to, even);
           store_bytes(to + panel_width, odd);
         } else {
@@ -132,12 +198,23 @@ class BlockPanels {
           store_bytes(to, zip<0>(ShortPairs(even), ShortPairs(odd)));
           store_bytes(to + panel_width, zip<1>(ShortPairs(even), ShortPairs(odd)));
         }
-      });
+      }
     }
   }
 
   const AttentionCall& call_;
+  Stored* const key_panels_;
+  Stored* const value_panels_;
   float* const zeros_;
+
+  Range range_;  // the whole panels of the block that hold its seen keys
+  bool keeps_panels_;
+  uint32_t laid_keys_;  // a bit for each panel
+  int64_t laid_columns_;
+  const void* keys_[block_keys];
+  const void* values_[block_keys];
+  const void* next_keys_[block_keys];
+  RowsAhead values_ahead_, keys_ahead_;
 };
 
 }  // namespace fastlm::cpu::FASTLM_ISA

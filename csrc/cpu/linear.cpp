@@ -13,7 +13,6 @@ namespace {
 // Up to this many rows, each thread lays them all out for itself, which costs less than a barrier.
 constexpr int64_t private_rows = 4;
 constexpr int64_t slab_bytes = 640 << 10;
-constexpr int64_t prefetch_distance = 8 << 10;
 
 template <class Left>
 struct Slab {
@@ -103,22 +102,18 @@ void linear(const LinearCall& call, const Worker& worker) {
     }
     barrier(preparer);
 
-    // One pass over a panel asks for what it will read next. Several share out the asking for the next panel.
-    const int64_t passes = multiply.passes(rows);
-    const int64_t distance = passes == 1 ? prefetch_distance : panel_bytes;
+    Prefetch prefetch(first_panel, panels.size() * panel_bytes, panel_bytes, multiply.passes(rows));
     for (int64_t panel = panels.begin; panel < panels.end; ++panel) {
       const Weight* right = first_panel + (panel - panels.begin) * weight.panel_size();
-      Prefetch prefetch = {reinterpret_cast<uintptr_t>(right) + distance, int(divide_up(step_bytes, passes))};
       for (int64_t row = 0; row < rows; row += tile_rows) {
         const int count = min<int64_t>(tile_rows, rows - row);
         multiply(Product<Left, Weight>{.left = left + row * slab.stride,
                                        .left_stride = slab.stride,
-                                       .right = right,
-                                       .panel_stride = 0,
+                                       .panel = right,
                                        .result = scratch.sums,
                                        .result_stride = panel_width,
                                        .rows = count,
-                                       .panels = 1,
+
                                        .depth = weight.depth},
                  &prefetch);
         finish<T>(call, scratch.sums, {first + row, first + row + count}, panel);

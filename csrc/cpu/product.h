@@ -1,4 +1,4 @@
-// The one matrix product under attention and the linear layer: a few rows times some panels (see calls.h),
+// The one matrix product under attention and the linear layer: a few rows times a panel (see calls.h),
 // accumulated in float32. Each result is summed along the depth in an order that no other row or column
 // affects, so a row gets the same bits alone as in any batch.
 #pragma once
@@ -13,6 +13,12 @@ inline constexpr bool multiplies_bfloat16 = true;
 inline constexpr bool multiplies_bfloat16 = false;
 #endif
 
+#if defined(__AMX_BF16__)
+inline constexpr bool has_amx = true;
+#else
+inline constexpr bool has_amx = false;
+#endif
+
 // What the left side of a product is stored as, for data of type T.
 template <class T>
 using Operand = std::conditional_t<multiplies_bfloat16 && std::is_same_v<T, BFloat16>, BFloat16, float>;
@@ -21,20 +27,15 @@ using Operand = std::conditional_t<multiplies_bfloat16 && std::is_same_v<T, BFlo
 inline constexpr int tile_rows = 32;
 
 // Multiply-adds in a cycle, roughly.
-#if defined(__AMX_BF16__)
 inline double product_rate(DType dtype) {
-  return dtype == DType::bfloat16 ? 256 : 2 * lanes;
+  return has_amx && dtype == DType::bfloat16 ? 256 : 2 * lanes;
 }
-#else
-inline double product_rate(DType) {
-  return 2 * lanes;
-}
-#endif
 
 // A row stride that is an odd number of cache lines, so that a tile's rows fall into different cache sets.
 template <class T>
 int64_t spread_stride(int64_t width) {
-  return (divide_up(width * sizeof(T), cache_line) | 1) * cache_line / sizeof(T);
+  constexpr int unit = sizeof(T) == 4 ? 16 : 32;  // the fewest elements that fill whole cache lines
+  return (divide_up(width, unit) | 1) * unit;
 }
 
 // Where a panel keeps the element (depth, column).
@@ -44,24 +45,100 @@ FASTLM_INLINE int64_t panel_index(int64_t depth, int64_t column) {
   return depth * panel_width + column;
 }
 
-// Memory that a product asks for as it goes: `rate` bytes for each step_bytes of panel that it reads.
-inline constexpr int step_bytes = 2 * cache_line;
-struct Prefetch {
-  uintptr_t next = 0;
-  int rate = 0;  // at most step_bytes
+// A row of a panel holds one depth of float32, or two of a half type.
+inline constexpr int panel_row_bytes = panel_width * sizeof(float);
+
+// Prefetches a stretch of panels, in step with the products that read it.
+class Prefetch {
+ public:
+  static constexpr int rows_an_advance = 16;
+
+  // The products read each panel `passes` times. Several passes share out the asking for the next panel.
+  Prefetch(const void* start, int64_t bytes, int64_t panel_bytes, int64_t passes)
+      : asked_(0),
+        first_page_(reinterpret_cast<uintptr_t>(start) / page * page),
+        begin_(reinterpret_cast<uintptr_t>(start) - first_page_),
+        bytes_(bytes),
+        pace_(divide_up(rows_an_advance * panel_row_bytes, passes)),
+        due_(memory_streams * page + (passes > 1 ? panel_bytes : 0)) {}
+
+  FASTLM_INLINE void advance() {
+    due_ += pace_;
+    for (; asked_ < due_; asked_ += piece) {
+      // Successive pieces go to the pages of a window in turn.
+      constexpr uint64_t window = memory_streams * page;
+      const uint64_t index = asked_ % window / piece;
+      const uint64_t offset =
+          asked_ / window * window + index % memory_streams * page + index / memory_streams * piece;
+      if (offset - begin_ < bytes_)
+        prefetch_bytes(reinterpret_cast<const void*>(first_page_ + offset), piece);
+    }
+  }
+
+ private:
+  static constexpr uint64_t page = 4096;
+  static constexpr uint64_t piece = 4 * cache_line;
+  uint64_t asked_, first_page_, begin_, bytes_, pace_, due_;
 };
 
-// result[rows][panels * panel_width] = left[rows][depth] times each panel. Both sides are padded with zeros
+// A float32 as the exact sum of three bfloat16, which AMX multiplies piece by piece, to float32's accuracy,
+// in half the time that the vector units need. Each depth_step is stored as its three pieces, one after the
+// other, and each piece pairs depth i with depth i + 16.
+struct Triple {
+  uint16_t pieces[3];
+};
+
+#if defined(__AMX_BF16__)
+FASTLM_INLINE void store_pieces(void* to, int64_t piece_bytes, Floats first, Floats second) {
+  const __m512i high_to_low = _mm512_set4_epi32(0x0F0E, 0x0B0A, 0x0706, 0x0302);
+#pragma GCC unroll 3
+  for (int piece = 0; piece < 3; ++piece) {
+    store_bytes(static_cast<char*>(to) + piece * piece_bytes,
+                _mm512_mask_shuffle_epi8(__m512i(second), 0x3333333333333333, __m512i(first), high_to_low));
+    first -= Floats(Words(first) & 0xFFFF0000);
+    second -= Floats(Words(second) & 0xFFFF0000);
+  }
+}
+
+// One depth_step of a row on the left.
+FASTLM_INLINE void store_two(Triple* to, Floats first, Floats second) {
+  store_pieces(to, cache_line, first, second);
+}
+
+// One depth_step of a panel.
+inline void split_step(const float* from, Triple* to) {
+  constexpr int half = depth_step / 2 * panel_width;
+  for (int index = 0; index < half; index += lanes) {
+    store_pieces(reinterpret_cast<float*>(to) + index, half * sizeof(float), load(from + index),
+                 load(from + half + index));
+  }
+}
+#endif
+
+// Lays out a row of the left side, with its padding.
+template <class Left, class T>
+FASTLM_INLINE void lay_row(Left* to, const T* from, int64_t depth) {
+  int64_t start = 0;
+  for (; start + 2 * lanes <= depth; start += 2 * lanes)
+    store_two(to + start, load(from + start), load(from + start + lanes));
+  for (; start < round_up(depth, depth_step); start += 2 * lanes) {
+    const auto rest = [=](int64_t first) FASTLM_LAMBDA {
+      return first < depth ? load(from + first, Part{int(min<int64_t>(lanes, depth - first))}) : Floats{};
+    };
+    store_two(to + start, rest(start), rest(start + lanes));
+  }
+}
+
+// result[rows][panel_width] = left[rows][depth] times the panel. Both sides are padded with zeros
 // to a multiple of depth_step.
 template <class Left, class Right>
 struct Product {
   const Left* left;
   int64_t left_stride;
-  const Right* right;
-  int64_t panel_stride;
+  const Right* panel;
   float* result;
   int64_t result_stride;
-  int rows, panels;
+  int rows;
   int64_t depth;
 };
 

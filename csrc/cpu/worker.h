@@ -12,6 +12,17 @@ namespace fastlm::cpu::FASTLM_ISA {
 
 inline constexpr int cache_line = 64;
 
+// A core's own prefetcher follows each 4 KB page separately, and only so far ahead. Reading this many places
+// at once gets half as much again from memory as reading one.
+inline constexpr int memory_streams = 8;
+
+// Asks for memory to be brought into the second-level cache.
+FASTLM_INLINE void prefetch_bytes(const void* start, int64_t bytes) {
+  for (int64_t offset = 0; offset < bytes; offset += cache_line) {
+    __builtin_prefetch(static_cast<const char*>(start) + offset, 0, 2);
+  }
+}
+
 // For numbers and for vectors. If either is NaN, the result is b.
 template <class T>
 FASTLM_INLINE T min(T a, T b) {

@@ -1,0 +1,103 @@
+// The product on AMX, whose registers each hold 16 rows of 64 bytes. Registers 0 to 3 hold a 2 x 2 patch of
+// sums, 4 and 5 the upper and lower rows of the left side, and 6 and 7 the two halves of a panel.
+//
+// The instructions are written as assembly because GCC's intrinsics do not say that they touch memory.
+#pragma once
+
+#include "cpu/product.h"
+
+namespace fastlm::cpu::FASTLM_ISA::tiles {
+
+inline constexpr int height = 16;
+
+inline void configure(int64_t rows) {
+  struct alignas(cache_line) {
+    uint8_t palette = 1;
+    uint8_t reserved[15] = {};
+    uint16_t row_bytes[16] = {};
+    uint8_t rows[16] = {};
+  } configuration;
+  for (int tile = 0; tile < 8; ++tile) {
+    configuration.row_bytes[tile] = cache_line;
+    configuration.rows[tile] = tile < 6 ? min<int64_t>(rows, height) : height;
+  }
+  asm volatile("ldtilecfg %0" ::"m"(configuration));
+}
+
+inline void release() {
+  asm volatile("tilerelease");
+}
+
+template <int tile>
+FASTLM_INLINE void zero() {
+  asm volatile("tilezero %%tmm%c0" ::"i"(tile));
+}
+
+// The hint keeps what is loaded from pushing the sums' destination out of the first-level cache, where a
+// store costs a quarter of what it does in the second.
+template <int tile>
+FASTLM_INLINE void load(const void* from, int64_t stride) {
+  asm volatile("tileloaddt1 (%0,%1,1), %%tmm%c2" ::"r"(from), "r"(stride), "i"(tile) : "memory");
+}
+
+template <int tile>
+FASTLM_INLINE void store(void* to, int64_t stride) {
+  asm volatile("tilestored %%tmm%c2, (%0,%1,1)" ::"r"(to), "r"(stride), "i"(tile) : "memory");
+}
+
+template <int sums>
+FASTLM_INLINE void accumulate() {
+  asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(sums), "i"(4 + sums / 2), "i"(6 + sums % 2));
+}
+
+inline constexpr int loaded = -1;
+
+// Adds one piece of the left side times one piece of the right, for one depth_step. A BFloat16 has one piece.
+template <bool tall, int left_piece, int right_piece>
+FASTLM_INLINE void add_term(const char* left, int64_t left_bytes, const char* right) {
+  left += max(left_piece, 0) * cache_line;
+  right += max(right_piece, 0) * height * panel_row_bytes;
+  if (left_piece != loaded) load<4>(left, left_bytes);
+  if (right_piece != loaded) load<6>(right, panel_row_bytes);
+  accumulate<0>();
+  if (right_piece != loaded) load<7>(right + cache_line, panel_row_bytes);
+  accumulate<1>();
+  if (!tall) return;
+  if (left_piece != loaded) load<5>(left + height * left_bytes, left_bytes);
+  accumulate<2>();
+  accumulate<3>();
+}
+
+template <bool tall, class T>
+void multiply(const Product<T, T> product, Prefetch* prefetch) {
+  const int64_t left_bytes = product.left_stride * sizeof(T);
+  const int64_t result_bytes = product.result_stride * sizeof(float);
+
+  zero<0>();
+  zero<1>();
+  if (tall) zero<2>();
+  if (tall) zero<3>();
+  for (int64_t depth = 0; depth < product.depth; depth += depth_step) {
+    if (prefetch) prefetch->advance();
+    const auto* left = reinterpret_cast<const char*>(product.left + depth);
+    const auto* right = reinterpret_cast<const char*>(product.panel + depth * panel_width);
+    if constexpr (std::is_same_v<T, BFloat16>) {
+      add_term<tall, 0, 0>(left, left_bytes, right);
+    } else {
+      // The three terms left out are below float32's last place. Each term reuses a side of the one before.
+      add_term<tall, 2, 0>(left, left_bytes, right);
+      add_term<tall, 1, loaded>(left, left_bytes, right);
+      add_term<tall, loaded, 1>(left, left_bytes, right);
+      add_term<tall, 0, loaded>(left, left_bytes, right);
+      add_term<tall, loaded, 2>(left, left_bytes, right);
+      add_term<tall, loaded, 0>(left, left_bytes, right);
+    }
+  }
+  float* result = product.result;
+  store<0>(result, result_bytes);
+  store<1>(result + lanes, result_bytes);
+  if (tall) store<2>(result + height * product.result_stride, result_bytes);
+  if (tall) store<3>(result + height * product.result_stride + lanes, result_bytes);
+}
+
+}  // namespace fastlm::cpu::FASTLM_ISA::tiles

@@ -136,7 +136,7 @@ class Generator:
     @overload
     def chat(self, messages: Sequence[Sequence[Message]], **options: Unpack[Options]) -> list[Completion]: ...
     def chat(self, messages: Any, **options: Unpack[Options]) -> Completion | list[Completion]:
-        """The assistant's answer to [{"role": "user", "content": ...}, ...], or to each of a list of those."""
+        """The answer to [{"role": "user", "content": ...}, ...], or to each in a list of those."""
         if isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple):
             return self.generate([self.chat_prompt(each) for each in messages], **options)
         return self.generate(self.chat_prompt(messages), **options)

@@ -10,24 +10,18 @@ import torch
 
 import fastlm
 from fastlm import Generator
-from fastlm.generation import engine, queues
+from fastlm.generation import engine
 from fastlm.generation.step import DecodeStep
-from tests.tiny_models import CONFIGS, CONTEXT, START, VOCAB_SIZE, greedy, prompts_of, tiny_model
-
-
-class RunAheadQueue(queues.Queue):
-    """A GPU's habits on the CPU: steps ahead of the host, idle rows, a warm-up, and one reused output."""
-
-    run_ahead = queues.CudaQueue.run_ahead
-    batch_size = queues.CudaQueue.batch_size
-    prefill_tokens = 48
-
-    def download(self, tokens):
-        return tokens.clone().tolist
-
-    def capture(self, step):
-        result = step()
-        return lambda: result.copy_(step())
+from tests.tiny_models import (
+    CONFIGS,
+    CONTEXT,
+    START,
+    VOCAB_SIZE,
+    RunAheadQueue,
+    greedy,
+    prompts_of,
+    tiny_model,
+)
 
 
 @pytest.fixture(params=["cpu", "run-ahead", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -1,5 +1,6 @@
 """The whole Generator on each back end's kernels, against the reference, and its CUDA graphs."""
 
+import contextlib
 import copy
 from collections import Counter
 
@@ -9,45 +10,33 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 import fastlm
 from fastlm import Generator, backends
+from fastlm.generation import engine
 from fastlm.generation.step import DecodeStep
 from fastlm.models import layers, transformer
-from tests.tiny_models import CONFIGS, greedy, prompts_of, tiny_model
+from tests.tiny_models import RunAheadQueue, greedy, prompts_of, tiny_model
 
 KERNELS = ("attention", "cache_append", "append_and_attend", "norm", "linear", "packed_linear", "sample")
 OPTIONS = {
-    "max_new_tokens": [3, 4],
-    "temperature": [0, 0.9],
+    "max_new_tokens": 3,
+    "temperature": [0, 0.9, 0],
     "top_p": 0.9,
-    "repetition_penalty": [1.3, 1],
+    "repetition_penalty": [1.3, 1, 1],
     "seed": 1,
     "ignore_eos": True,
 }
+STEPS = 4  # the warm-up and three tokens
+# Between them: both norms, both kinds of position, biases, grouped heads, a window and a gate.
+MODELS = {"gpt2": {}, "qwen3": {"use_sliding_window": True, "max_window_layers": 1}}
 
 
-@pytest.fixture
-def count_kernels(monkeypatch):
-    def start(backend):
-        calls = Counter()
-        module = backends.load(backend)
-
-        def counted(name, kernel):
-            def run(*arguments):
-                kernel(*arguments)
-                calls[name] += 1
-
-            return run
-
-        for name in KERNELS:
-            if hasattr(module, name):
-                monkeypatch.setattr(module, name, counted(name, getattr(module, name)))
-        return calls
-
-    yield start
-    monkeypatch.undo()
+@pytest.fixture(params=MODELS)
+def model(request):
+    return tiny_model(request.param, **MODELS[request.param])
 
 
 def generate(model):
-    return Generator(model).generate(prompts_of(3, 63), **OPTIONS)  # the second crosses into another page
+    """Two prompts share a padded pass, and the third is read in chunks and then crosses into another page."""
+    return Generator(model).generate(prompts_of(15, 22, 63), **OPTIONS)
 
 
 def reference(model):
@@ -55,20 +44,34 @@ def reference(model):
         return generate(model)
 
 
-def attended(calls):
-    return calls["attention"] + calls["append_and_attend"]
-
-
-@pytest.mark.parametrize("family", CONFIGS)
-def test_cpu_kernels(family, count_kernels):
-    model = tiny_model(family)
+def kernels_behind_the_reference_tokens(model, backend, choice, device="cpu"):
+    """Generates as a GPU does, inside the context `choice`, and counts the kernels of `backend` that ran."""
     expected = reference(model)
-    calls = count_kernels("cpu")
-    with fastlm.backend("cpu"):
-        assert generate(model) == expected
-    assert calls["sample"] == 4
-    assert attended(calls) >= 4 * 2
-    assert calls["packed_linear"] >= 4 * 9
+    calls = Counter()
+
+    def counted(name, kernel):
+        def run(*arguments):
+            kernel(*arguments)
+            calls[name] += 1
+
+        return run
+
+    with choice, pytest.MonkeyPatch.context() as patch:
+        module = backends.load(backend)
+        for name in KERNELS:
+            if hasattr(module, name):
+                patch.setattr(module, name, counted(name, getattr(module, name)))
+        if device == "cpu":
+            patch.setattr(engine, "queue_for", RunAheadQueue)
+        assert generate(model.to(device)) == expected
+    return calls
+
+
+def test_cpu_kernels(model):
+    calls = kernels_behind_the_reference_tokens(model, "cpu", fastlm.backend("cpu"))
+    assert calls["sample"] == STEPS
+    assert calls["append_and_attend"] >= STEPS * 2
+    assert calls["packed_linear"] >= STEPS * 9
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -84,34 +87,21 @@ def test_cpu_results_do_not_depend_on_the_batch_or_the_chunking(dtype):
 
 
 @pytest.mark.interpreted
-@pytest.mark.parametrize("family", ["gpt2", "mistral", "qwen3"])
-def test_interpreted_triton_kernels(family, count_kernels):
-    model = tiny_model(family)
-    expected = reference(model)
-    calls = count_kernels("triton")
-    with fastlm.backend("triton"):
-        assert generate(model) == expected
-    assert calls["sample"] == 4
-    assert attended(calls) >= 4 * 2
-    assert calls["norm"] >= 4 * 5
+def test_interpreted_triton_kernels(model):
+    calls = kernels_behind_the_reference_tokens(model, "triton", fastlm.backend("triton"))
+    assert calls["sample"] == STEPS
+    assert calls["attention"] == calls["cache_append"] >= STEPS * 2
+    assert calls["norm"] >= STEPS * 5
 
 
 @pytest.mark.emulated
-@pytest.mark.parametrize("family", ["gpt2", "mistral", "qwen3"])
-def test_emulated_cuda_kernels(family, count_kernels, monkeypatch):
+def test_emulated_cuda_kernels(model):
     from tests.emulator import emulated_cuda
 
-    model = tiny_model(family)
-    expected = reference(model)
-    with emulated_cuda():
-        calls = count_kernels("cuda")
-        try:
-            assert generate(model) == expected
-        finally:
-            monkeypatch.undo()
-    assert calls["sample"] == 4
-    assert calls["append_and_attend"] >= 4 * 2
-    assert calls["linear"] >= 4 * 9
+    calls = kernels_behind_the_reference_tokens(model, "cuda", emulated_cuda())
+    assert calls["sample"] == STEPS
+    assert calls["append_and_attend"] >= STEPS * 2
+    assert calls["linear"] >= STEPS * 9
 
 
 def test_a_layers_decode_step_is_five_operations_with_only_views_between(monkeypatch):
@@ -147,15 +137,19 @@ def test_a_layers_decode_step_is_five_operations_with_only_views_between(monkeyp
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", ["gpt2", "mistral", "qwen3"])
-def test_triton_kernels_on_the_gpu(family, count_kernels):
-    model = tiny_model(family)
-    expected = reference(model)
-    calls = count_kernels("triton")
-    with fastlm.backend("triton"):
-        assert generate(model.cuda()) == expected
-    assert calls["sample"]
-    assert attended(calls)
+def test_triton_kernels_on_the_gpu(model):
+    calls = kernels_behind_the_reference_tokens(model, "triton", fastlm.backend("triton"), "cuda")
+    assert calls["sample"] == 2, "the warm-up and the capture"
+    assert calls["attention"] >= 2 * 2
+
+
+@pytest.mark.gpu
+def test_cuda_kernels_on_the_gpu(model):
+    if reason := backends.missing("cuda"):
+        pytest.skip(reason)
+    calls = kernels_behind_the_reference_tokens(model, "cuda", contextlib.nullcontext(), "cuda")
+    assert calls["sample"] == 2, "the warm-up and the capture"
+    assert calls["append_and_attend"] >= 2 * 2
 
 
 @pytest.mark.gpu

@@ -1,4 +1,4 @@
-"""Small random models of every family, and a small tokenizer. Nothing here needs the network."""
+"""Small random models of every family, and what tests run them with. Nothing here needs the network."""
 
 import copy
 import functools
@@ -6,6 +6,8 @@ import functools
 import tokenizers
 import torch
 
+import fastlm
+from fastlm.generation import queues
 from fastlm.models import Config, Transformer
 
 VOCAB_SIZE = 320
@@ -53,6 +55,18 @@ CONFIGS = {
     "qwen3": LLAMA
     | {"model_type": "qwen3", "head_dim": 64, "sliding_window": 5, "tie_word_embeddings": True},
 }
+
+
+class RunAheadQueue(queues.Queue):
+    """A GPU's habits on the CPU: steps ahead of the host, idle rows, a warm-up, and one reused output."""
+
+    run_ahead = queues.CudaQueue.run_ahead
+    batch_size = queues.CudaQueue.batch_size
+    prefill_tokens = 48
+
+    def capture(self, step, back_ends):
+        result = step()
+        return lambda: result.copy_(step())
 
 
 def roughen(model):
@@ -121,7 +135,7 @@ def prompts_of(*lengths):
 def greedy(model, prompt, count, penalty=1.0):
     """The definition of greedy decoding: no cache and no batch."""
     tokens = list(prompt)
-    with torch.no_grad():
+    with torch.no_grad(), fastlm.backend("reference"):
         for _ in range(count):
             logits = model(torch.tensor([tokens], device=model.device)).logits[0, -1].float()
             seen = logits[tokens]

@@ -25,7 +25,6 @@ from fastlm.models import Transformer
 
 # Pages are reserved for this many steps at a time, so a generous max_new_tokens costs no memory by itself.
 LONGEST_RUN = 1024
-KEPT_STEPS = 32
 # Tokens whose logits are held at once when scoring.
 SCORED_TOKENS = 128
 
@@ -175,11 +174,10 @@ class Engine:
         if captured is None:
             # A new step's rows are idle, so capturing may run it without touching the cache.
             step = DecodeStep(self.model, self.pool, self.queue, shape)
-            # Only the kernels promise never to wait for the device, which a capture forbids.
-            has_kernels = bool(backends.candidates(self.pool.keys[0]))
-            captured = CapturedStep(step, self.queue.capture(step.run) if has_kernels else step.run)
+            back_ends = backends.candidates(self.pool.keys[0])
+            captured = CapturedStep(step, self.queue.capture(step.run, back_ends))
         self._steps[key] = captured
-        if len(self._steps) > KEPT_STEPS:
+        if len(self._steps) > self.queue.kept_steps:
             self._steps.popitem(last=False)
         captured.holder = sequences
         captured.step.load(sequences)

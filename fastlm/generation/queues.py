@@ -20,6 +20,8 @@ class Queue:
     run_ahead = 0
     # Tokens in one pass over prompts: enough to amortise reading the weights, few enough to stay in cache.
     prefill_tokens = 512
+    # Captured steps kept for later calls.
+    kept_steps = 4
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -39,9 +41,10 @@ class Queue:
 
     def download(self, tokens: Tensor) -> Callable[[], list[int]]:
         """Starts to read `tokens` as they are at this point of the queue; the result waits for them."""
-        return tokens.tolist
+        values = tokens.tolist()
+        return lambda: values
 
-    def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    def capture(self, step: Callable[[], Tensor], back_ends: tuple[str, ...]) -> Callable[[], Tensor]:
         """A faster way to repeat `step`, which may be run here and must touch only tensors that stay put."""
         return step
 
@@ -54,6 +57,7 @@ class CudaQueue(Queue):
 
     run_ahead = 2
     prefill_tokens = 4096
+    kept_steps = 32
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
@@ -82,7 +86,9 @@ class CudaQueue(Queue):
 
         return wait
 
-    def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    def capture(self, step: Callable[[], Tensor], back_ends: tuple[str, ...]) -> Callable[[], Tensor]:
+        if not back_ends:
+            return step  # only the kernels promise never to wait for the device, which a capture forbids
         graph = torch.cuda.CUDAGraph()
         with _capture_lock, _collector_paused():
             self._capture_stream.wait_stream(self._stream)

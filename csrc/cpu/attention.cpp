@@ -66,7 +66,7 @@ class Attention {
         call_(call),
         options_(call.options),
         panels_(arena, call),
-        visibility_(arena, schedule.most_rows),
+        visibility_(arena, call.options, schedule.most_rows),
         latest_(arena, call, tile_rows),
         query_stride_(spread_stride<Stored>(panels_.key_depth)),
         queries_(arena.take<Stored>(schedule.most_rows * query_stride_)),
@@ -80,12 +80,19 @@ class Attention {
 
   void start(const Task& task) {
     task_ = task;
+    Row row = task.row(task.rows.begin);
+    for (int64_t index = 0; index < task.rows.size(); ++index) {
+      rows_[index] = row;
+      row = task.after(row);
+    }
     const int64_t size = call_.q.shape[3];
     with_type(call_.q.dtype, [&]<class T>(T) {
+      const auto query = [&](int64_t index) {
+        return call_.q.at<const T>(task.batch, rows_[index].head, rows_[index].query);
+      };
       for (int64_t index = 0; index < task.rows.size(); ++index) {
-        const Row row = rows_[index] = task.row(task.rows.begin + index);
-        lay_row(queries_ + index * query_stride_, call_.q.at<const T>(task.batch, row.head, row.query), size);
-        prefetch_bytes(call_.out.at<T>(task.batch, row.head, row.query), call_.v.shape[3] * sizeof(T));
+        if (index + tile_rows < task.rows.size()) prefetch_bytes(query(index + tile_rows), size * sizeof(T));
+        lay_row(queries_ + index * query_stride_, query(index), size);
       }
     });
   }
@@ -93,16 +100,16 @@ class Attention {
   void attend(const Multiplier<Stored>& multiply, int64_t block_index, const Partials& into) {
     const int first_key = block_index * block_keys;
     const Block block = {first_key, min(block_keys, task_.keys - first_key)};
-    const KeySet seen = visibility_.survey(options_, task_, rows_, block);
+    const KeySet seen = visibility_.survey(task_, rows_, block);
     if (seen == KeySet()) return;
     panels_.open(task_, block, seen);
     for (int64_t first = 0; first < task_.rows.size(); first += tile_rows) {
-      const TileView& view = visibility_.of_tile[first / tile_rows];
+      const TileView& view = visibility_.tile(first);
       if (view.keys.empty()) continue;
       const Tile tile = {first, int(min<int64_t>(tile_rows, task_.rows.size() - first)), view.keys};
       score(multiply, tile);
       if (!plain_) adjust(tile, block);
-      if (!view.sees_all) hide(tile);
+      hide(tile, view.by_all);
       exponentiate(tile);
       weigh_values(multiply, tile);
       merge(into, first, latest_, tile.rows, factor_);
@@ -170,15 +177,14 @@ class Attention {
     }
   }
 
-  void hide(const Tile tile) const {
-    for (int index = 0; index < tile.rows; ++index) {
-      const KeySet& visible = visibility_.of_row[tile.first + index];
-      float* scores = scores_ + index * score_stride;
-      for (int first = tile.keys.begin; first < tile.keys.end; first += panel_width) {
-        const uint32_t bits = visible.panel(first);
-        if (bits == ~uint32_t{0}) continue;
+  void hide(const Tile tile, const KeySet& seen_by_all) const {
+    for (int first = tile.keys.begin; first < tile.keys.end; first += panel_width) {
+      if (seen_by_all.panel(first) == ~uint32_t{0}) continue;
+      for (int index = 0; index < tile.rows; ++index) {
+        const uint32_t bits = visibility_.panel(tile.first + index, rows_[tile.first + index], first);
+        float* scores = scores_ + index * score_stride + first;
         for (int key = 0; key < panel_width; key += lanes) {
-          store(scores + first + key, select(bits >> key, load(scores + first + key), splat(-infinity)));
+          store(scores + key, select(bits >> key, load(scores + key), splat(-infinity)));
         }
       }
     }
@@ -251,7 +257,7 @@ class Attention {
   const AttentionCall& call_;
   const AttentionOptions& options_;
   BlockPanels<Stored> panels_;
-  const Visibility visibility_;
+  Visibility visibility_;
   const Partials latest_;  // of one tile over one block
   const int64_t query_stride_;
   Stored* const queries_;

@@ -6,22 +6,22 @@
 
 namespace fastlm::cpu::FASTLM_ISA {
 
+// Which keys of the panel that starts at `first` lie in the range.
+FASTLM_INLINE uint32_t panel_bits(Range keys, int first) {
+  const auto before = [=](int64_t key) FASTLM_LAMBDA {
+    return (uint64_t{1} << max<int64_t>(0, min<int64_t>(key - first, panel_width))) - 1;
+  };
+  return before(keys.end) & ~before(keys.begin);
+}
+
 // A bit for each key of a block, and a word for each panel.
 struct KeySet {
   static constexpr int word_count = block_keys / panel_width;
   uint32_t words[word_count] = {};
 
-  static FASTLM_INLINE KeySet between(Range keys) {
+  static KeySet between(Range keys) {
     KeySet set;
-    for (int word = 0; word < word_count; word += lanes) {
-      const auto before = [&](int64_t key) FASTLM_LAMBDA {
-        const int within = max<int64_t>(0, min<int64_t>(key, block_keys));
-        const Ints count = max(Ints{}, within - panel_width * (word + lane_numbers()));
-        return count >= panel_width ? ~Words{} : ~(~Words{} << Words(count & 31));
-      };
-      const Words bits = before(keys.end) & ~before(keys.begin);
-      __builtin_memcpy(set.words + word, &bits, min(lanes, word_count) * sizeof(uint32_t));
-    }
+    for (int word = 0; word < word_count; ++word) set.words[word] = panel_bits(keys, word * panel_width);
     return set;
   }
 
@@ -111,72 +111,87 @@ inline KeySet not_minus_infinity(const float* bias) {
 
 struct TileView {
   Range keys;     // whole panels of the block; the tile sees nothing outside them
-  bool sees_all;  // whether each of its rows sees all of those
+  KeySet by_all;  // the keys that each of its rows sees
 };
 
+// What the rows of one task see of one block.
 class Visibility {
  public:
-  Visibility(Arena& arena, int64_t most_rows)
-      : of_row(arena.take<KeySet>(most_rows)), of_tile(arena.take<TileView>(most_rows / tile_rows)) {}
+  Visibility(Arena& arena, const AttentionOptions& options, int64_t most_rows)
+      : options_(options),
+        has_dense_(options.mask || options.bias),
+        of_row_(arena.take<KeySet>(has_dense_ ? most_rows : 0)),
+        of_tile_(arena.take<TileView>(most_rows / tile_rows)) {}
 
-  // Fills in of_tile, and of_row in the tiles that need it. Returns the keys that any row sees.
-  KeySet survey(const AttentionOptions& options, const Task& task, const Row* rows, Block block) const {
-    KeySet present = KeySet::between({0, block.keys});
-    if (options.key_mask) {
-      present = read_mask(options.key_mask.at<const uint8_t>(task.batch, block.first_key), 1, block.keys);
-    }
-    const auto shown = [&](int64_t first_position, int64_t last_position) FASTLM_LAMBDA {
-      const Range keys = window_keys(options, task.keys, first_position, last_position);
-      KeySet set = KeySet::between({keys.begin - block.first_key, keys.end - block.first_key});
-      set &= present;
-      return set;
-    };
-
-    const KeySet whole = KeySet::between({0, block_keys});
-    const bool has_dense = options.mask || options.bias;
+  // Returns the keys that any row sees.
+  KeySet survey(const Task& task, const Row* rows, Block block) {
+    block_ = block;
+    present_ = options_.key_mask ? read_mask(options_.key_mask.at<const uint8_t>(task.batch, block.first_key),
+                                             1, block.keys)
+                                 : KeySet::between({0, block.keys});
     KeySet seen;
     for (int64_t first = 0; first < task.rows.size(); first += tile_rows) {
       const int64_t end = min(first + tile_rows, task.rows.size());
-      KeySet by_all = shown(rows[end - 1].position, rows[first].position);
-      if (!has_dense && by_all == whole) {
-        of_tile[first / tile_rows] = {{0, block_keys}, true};
-        seen = whole;
-        continue;
-      }
       KeySet by_any = shown(rows[first].position, rows[end - 1].position);
-      const bool window_decides = !has_dense && by_all == KeySet::between(by_any.panels());
-      if (!window_decides && by_any != KeySet()) {
+      KeySet by_all = shown(rows[end - 1].position, rows[first].position);
+      if (has_dense_ && by_any != KeySet()) {
+        const bool all_alike = by_any == by_all;
+        const KeySet alike = by_any;
         by_any = {};
         for (int64_t index = first; index < end; ++index) {
-          of_row[index] = shown(rows[index].position, rows[index].position);
-          apply_dense(options, task.batch, rows[index], block, of_row[index]);
-          by_any |= of_row[index];
-          by_all &= of_row[index];
+          of_row_[index] = all_alike ? alike : shown(rows[index].position, rows[index].position);
+          apply_dense(task.batch, rows[index], of_row_[index]);
+          by_any |= of_row_[index];
+          by_all &= of_row_[index];
         }
       }
-      const Range keys = by_any.panels();
-      of_tile[first / tile_rows] = {keys, by_all == KeySet::between(keys)};
+      of_tile_[first / tile_rows] = {by_any.panels(), by_all};
       seen |= by_any;
     }
     return seen;
   }
 
-  KeySet* const of_row;
-  TileView* const of_tile;
+  const TileView& tile(int64_t first_row) const { return of_tile_[first_row / tile_rows]; }
+
+  // Which keys of the panel that starts at `key` a row sees.
+  FASTLM_INLINE uint32_t panel(int64_t index, const Row& row, int key) const {
+    if (has_dense_) return of_row_[index].panel(key);
+    return present_.panel(key) & panel_bits(window(row.position, row.position), key);
+  }
 
  private:
-  static void apply_dense(const AttentionOptions& options, int64_t batch, const Row& row, Block block,
-                          KeySet& visible) {
-    if (options.mask) {
-      const int64_t stride = options.mask.stride[3];
-      const uint8_t* mask = options.mask.at<const uint8_t>(batch, row.head, row.query);
-      visible &= read_mask(mask + block.first_key * stride, stride, block.keys);
+  // Counted from the block's first key.
+  FASTLM_INLINE Range window(int64_t first_position, int64_t last_position) const {
+    return window_keys(options_, block_.keys, first_position - block_.first_key,
+                       last_position - block_.first_key);
+  }
+
+  KeySet shown(int first_position, int last_position) const {
+    const Range keys = window(first_position, last_position);
+    if (keys.empty()) return {};
+    KeySet set = present_;
+    if (keys.size() < block_.keys) set &= KeySet::between(keys);
+    return set;
+  }
+
+  void apply_dense(int64_t batch, const Row& row, KeySet& visible) const {
+    if (options_.mask) {
+      const int64_t stride = options_.mask.stride[3];
+      const uint8_t* mask = options_.mask.at<const uint8_t>(batch, row.head, row.query);
+      visible &= read_mask(mask + block_.first_key * stride, stride, block_.keys);
     }
-    if (options.bias) {
+    if (options_.bias) {
       float scratch[block_keys];
-      visible &= not_minus_infinity(read_bias(options.bias, batch, row, block, scratch));
+      visible &= not_minus_infinity(read_bias(options_.bias, batch, row, block_, scratch));
     }
   }
+
+  const AttentionOptions& options_;
+  const bool has_dense_;
+  KeySet* const of_row_;  // only with a mask or a bias
+  TileView* const of_tile_;
+  Block block_;
+  KeySet present_;  // within the sequence, and not padding
 };
 
 }  // namespace fastlm::cpu::FASTLM_ISA

@@ -28,6 +28,11 @@ struct Task {
     const int query = index / heads;
     return {first_head + int(index % heads), first_query + query, query + keys - queries};
   }
+
+  Row after(const Row& row) const {
+    if (row.head + 1 < first_head + heads) return {row.head + 1, row.query, row.position};
+    return {first_head, row.query + 1, row.position + 1};
+  }
 };
 
 // The keys that the window shows to any position from `first` to `last`.

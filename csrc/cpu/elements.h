@@ -215,16 +215,23 @@ FASTLM_INLINE Floats row_max(int64_t count, Term term) {
   return max_across(fold_vectors({0, count}, splat(-infinity), term, larger));
 }
 
-// Short runs are summed in float32 and their sums in float64, so the error does not grow with the width.
+// Runs of this length are summed in float32 and their sums in float64, so error does not grow with the width.
+inline constexpr int64_t float_sum_length = 64 * lanes;
+
 template <class Term>
 FASTLM_INLINE double row_sum(int64_t count, Term term) {
-  constexpr int64_t run = 64 * lanes;
   const auto add = [](Floats a, Floats b) FASTLM_LAMBDA { return a + b; };
-  Doubles total = {};
-  for (int64_t start = 0; start < count; start += run) {
-    total += widen_and_fold(fold_vectors({start, min(start + run, count)}, Floats{}, term, add));
+  double total = 0;
+  for (int64_t start = 0; start < count; start += float_sum_length) {
+    total += sum_across(fold_vectors({start, min(start + float_sum_length, count)}, Floats{}, term, add));
   }
-  return sum_across(total);
+  return total;
+}
+
+// The row after this one, for prefetching, or the last row again.
+template <class T>
+FASTLM_INLINE const T* next_row(const Tensor& rows, int64_t row) {
+  return rows.at<const T>(min(row + 1, rows.shape[0] - 1));
 }
 
 template <class To, class From>

@@ -41,7 +41,7 @@ template <class T>
 void prepare_row(const LinearCall& call, const RowNorm& norm, int64_t row, Operand<T>* left) {
   const int64_t depth = call.weight.depth;
   if (call.options.has_norm) {
-    norm.apply<T>(call.x.at<const T>(row), left);
+    norm.apply(call.x.at<const T>(row), left, next_row<T>(call.x, row));
   } else {
     convert_row(left, call.x.at<const T>(row), depth);
   }

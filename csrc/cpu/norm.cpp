@@ -1,5 +1,5 @@
-// Layer norm and RMS norm, with the residual add. A thread owns a run of rows. The first pass over a row
-// brings it into the cache and the others find it there, so large inputs are bound by memory.
+// Layer norm and RMS norm, with the residual add. A thread owns a run of rows. Each row is measured and then
+// written, while the next is prefetched, so large inputs are bound by memory.
 #include "cpu/norm.h"
 
 namespace fastlm::cpu::FASTLM_ISA {
@@ -13,7 +13,7 @@ void add_and_normalise(const NormCall& call, const RowNorm& norm, int64_t row) {
   for_vectors(call.x.shape[1], [=](int64_t start, auto extent) FASTLM_LAMBDA {
     store(total + start, load(x + start, extent) + load(residual + start, extent), extent);
   });
-  norm.apply<T>(total, call.out.at<T>(row));
+  norm.apply(total, call.out.at<T>(row), next_row<T>(call.x, row));
 }
 
 Plan plan(const NormCall& call, int) {
@@ -29,7 +29,7 @@ void run(const NormCall& call, const Worker& worker) {
   with_type(call.x.dtype, [&]<class T>(T) {
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       if (!call.residual) {
-        norm.apply<T>(call.x.at<const T>(row), call.out.at<T>(row));
+        norm.apply(call.x.at<const T>(row), call.out.at<T>(row), next_row<T>(call.x, row));
       } else if (call.residual.dtype == DType::float32) {
         add_and_normalise<T, float>(call, norm, row);
       } else {

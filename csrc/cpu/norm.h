@@ -10,6 +10,7 @@ class RowNorm {
   RowNorm(Arena& arena, const NormOptions& options, int64_t width)
       : options_(options),
         width_(width),
+        share_(1.0 / width),
         weight_scratch_(arena.take<float>(width)),
         bias_scratch_(arena.take<float>(width)) {}
 
@@ -19,40 +20,65 @@ class RowNorm {
     bias_ = as_floats(options_.bias, bias_scratch_);
   }
 
-  // The result is rounded to Rounded, and stored as Out.
+  // The result is rounded to Rounded, and stored as Out. Meanwhile the row `next` is prefetched.
   template <class Rounded, class In, class Out>
-  void apply(const In* row, Out* out) const {
-    const auto value = [=](int64_t start, auto extent) FASTLM_LAMBDA { return load(row + start, extent); };
-    if (!options_.center) return rescale<Rounded>(value, out);
-    // The second sum finds what rounding took from the first, which matters when the mean dwarfs the spread.
-    const float mean = row_sum(width_, value) / width_;
-    const auto shifted = [=](int64_t start, auto extent)
-                             FASTLM_LAMBDA { return value(start, extent) - mean; };
-    const float rest = row_sum(width_, shifted) / width_;
-    rescale<Rounded>([=](int64_t start, auto extent) FASTLM_LAMBDA { return shifted(start, extent) - rest; },
-                     out);
-  }
-
- private:
-  template <class Rounded, class Value, class Out>
-  FASTLM_INLINE void rescale(Value value, Out* out) const {
-    const double squares = row_sum(width_, [=](int64_t start, auto extent) FASTLM_LAMBDA {
-      const Floats x = value(start, extent);
-      return x * x;
-    });
-    const float scale = 1 / __builtin_sqrt(squares / width_ + options_.eps);
+  void apply(const In* row, Out* out, const Rounded* next) const {
+    float origin = 0;
+    Moments moments = measure(row, origin, out);
+    // A mean that is large beside the spread would cancel the variance's digits, so it is taken out first.
+    // The second try also finds what rounding took from the first.
+    if (options_.center &&
+        !(moments.mean * moments.mean <= moments.variance / 4 && moments.variance < infinity)) {
+      origin = moments.mean;
+      moments = measure(row, origin, out);
+    }
+    const float scale = 1 / __builtin_sqrtf(max(0.0, moments.variance) + options_.eps);
+    const Floats shift = splat(-moments.mean * scale);
     const float* weight = weight_;
     const float* bias = bias_;
     for_vectors(width_, [=](int64_t start, auto extent) FASTLM_LAMBDA {
-      Floats y = value(start, extent) * scale;
+      __builtin_prefetch(next + start);
+      Floats y = fma(load(row + start, extent) - origin, splat(scale), shift);
       if (weight) y *= load(weight + start, extent);
       if (bias) y += load(bias + start, extent);
       store(out + start, std::is_same_v<Rounded, Out> ? y : round_to<Rounded>(y), extent);
     });
   }
 
+ private:
+  struct Moments {
+    double mean, variance;  // of the row less an origin; RMS norm takes the mean as zero
+  };
+
+  template <class In, class Out>
+  Moments measure(const In* row, float origin, const Out* out) const {
+    double sum = 0;
+    double squares = 0;
+    for (int64_t first = 0; first < width_; first += float_sum_length) {
+      // Two chains of each take turns, so that no step waits for the last.
+      Floats sums[2] = {};
+      Floats square_sums[2] = {};
+      for_vectors(min(float_sum_length, width_ - first), [&](int64_t start, auto extent) FASTLM_LAMBDA {
+        __builtin_prefetch(out + first + start);
+        const Floats x = fill_rest(load(row + first + start, extent) - origin, extent, 0);
+        take_turn(sums, sums[0] + x);
+        take_turn(square_sums, fma(x, x, square_sums[0]));
+      });
+      if (options_.center) sum += sum_across(sums[0] + sums[1]);
+      squares += sum_across(square_sums[0] + square_sums[1]);
+    }
+    const double mean = sum * share_;
+    return {mean, squares * share_ - mean * mean};
+  }
+
+  static FASTLM_INLINE void take_turn(Floats (&chains)[2], Floats latest) {
+    chains[0] = chains[1];
+    chains[1] = latest;
+  }
+
   const NormOptions& options_;
   const int64_t width_;
+  const double share_;  // of one element in a mean
   float* const weight_scratch_;
   float* const bias_scratch_;
   const float* weight_ = nullptr;

@@ -162,17 +162,44 @@ FASTLM_INLINE Ints lane_numbers() {
   return load_bytes<Ints>(numbers);
 }
 
-// Bit i is whether a > b in lane i.
-FASTLM_INLINE uint32_t greater_bits(Floats a, Floats b) {
+inline constexpr uint32_t all_lanes = (1 << lanes) - 1;
+
+// Bit i of each is the comparison in lane i, which is false for NaN.
 #if defined(__AVX512F__)
+FASTLM_INLINE uint32_t greater_bits(Floats a, Floats b) {
   return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ);
-#elif defined(__AVX2__)
-  return _mm256_movemask_ps(Floats(a > b));
-#elif defined(__SSE2__)
-  return _mm_movemask_ps(Floats(a > b));
+}
+FASTLM_INLINE uint32_t at_least_bits(Floats a, Floats b) {
+  return _mm512_cmp_ps_mask(a, b, _CMP_GE_OQ);
+}
+FASTLM_INLINE uint32_t equal_bits(Floats a, Floats b) {
+  return _mm512_cmp_ps_mask(a, b, _CMP_EQ_OQ);
+}
 #else
-  return sum_across((a > b) & (1 << lane_numbers()));
+FASTLM_INLINE uint32_t bits_of(Ints comparison) {
+#if defined(__AVX2__)
+  return _mm256_movemask_ps(Floats(comparison));
+#elif defined(__SSE2__)
+  return _mm_movemask_ps(Floats(comparison));
+#else
+  return sum_across(comparison & (1 << lane_numbers()));
 #endif
+}
+
+FASTLM_INLINE uint32_t greater_bits(Floats a, Floats b) {
+  return bits_of(a > b);
+}
+FASTLM_INLINE uint32_t at_least_bits(Floats a, Floats b) {
+  return bits_of(a >= b);
+}
+FASTLM_INLINE uint32_t equal_bits(Floats a, Floats b) {
+  return bits_of(a == b);
+}
+#endif
+
+// How many of those bits are set. The baseline of x86-64 has no instruction for it.
+FASTLM_INLINE int count_lanes(uint32_t bits) {
+  return lanes == 4 ? 0x4332322132212110 >> 4 * bits & 7 : __builtin_popcount(bits);
 }
 
 // Bit i is whether byte i of 64 is not zero.

@@ -7,10 +7,12 @@ namespace fastlm::cpu::FASTLM_ISA {
 namespace {
 
 template <class T>
-void softmax_row(const T* x, T* out, int64_t width, Floats largest, double temperature, float* scratch) {
-  float* weights = sizeof(T) == 4 ? reinterpret_cast<float*>(out) : scratch;
+void softmax_row(const T* x, const T* next, T* out, int64_t width, Floats largest, double temperature,
+                 float* weights) {
   const float factor = exp2_factor(temperature);
   const float scale = 1 / row_sum(width, [=](int64_t start, auto extent) FASTLM_LAMBDA {
+                        prefetch(next + start);
+                        prefetch(out + start);
                         const Floats weight = exp2((load(x + start, extent) - largest) * factor);
                         store(weights + start, weight, extent);
                         return weight;
@@ -21,9 +23,11 @@ void softmax_row(const T* x, T* out, int64_t width, Floats largest, double tempe
 }
 
 template <class T>
-void log_softmax_row(const T* x, T* out, int64_t width, Floats largest, double temperature) {
+void log_softmax_row(const T* x, const T* next, T* out, int64_t width, Floats largest, double temperature) {
   const float factor = exp2_factor(temperature);
   const float log_total = __builtin_log(row_sum(width, [=](int64_t start, auto extent) FASTLM_LAMBDA {
+    prefetch(next + start);
+    prefetch(out + start);
     return exp2((load(x + start, extent) - largest) * factor);
   }));
   // 1 / temperature may be beyond float32, so it is applied as two factors.
@@ -37,8 +41,8 @@ void log_softmax_row(const T* x, T* out, int64_t width, Floats largest, double t
 
 Plan plan(const SoftmaxCall& call, int) {
   const int64_t width = call.x.shape[1];
-  const bool needs_scratch = !call.log && call.x.dtype != DType::float32;
-  return {call.x.shape[0] * (100 + 10.0 * width / lanes), needs_scratch ? width * int64_t{sizeof(float)} : 0};
+
+  return {call.x.shape[0] * (100 + 10.0 * width / lanes), call.log ? 0 : width * int64_t{sizeof(float)}};
 }
 
 void run(const SoftmaxCall& call, const Worker& worker) {
@@ -52,9 +56,10 @@ void run(const SoftmaxCall& call, const Worker& worker) {
       const Floats largest =
           row_max(width, [=](int64_t start, auto extent) FASTLM_LAMBDA { return load(x + start, extent); });
       if (call.log) {
-        log_softmax_row(x, out, width, largest, call.temperature[row]);
+        log_softmax_row(x, next_row<T>(call.x, row), out, width, largest, call.temperature[row]);
       } else {
-        softmax_row(x, out, width, largest, call.temperature[row], static_cast<float*>(worker.own));
+        softmax_row(x, next_row<T>(call.x, row), out, width, largest, call.temperature[row],
+                    static_cast<float*>(worker.own));
       }
     }
   });

@@ -17,10 +17,13 @@ inline constexpr int cache_line = 64;
 inline constexpr int memory_streams = 8;
 
 // Asks for memory to be brought into the second-level cache.
+FASTLM_INLINE void prefetch(const void* line) {
+  __builtin_prefetch(line, 0, 2);
+}
+
 FASTLM_INLINE void prefetch_bytes(const void* start, int64_t bytes) {
-  for (int64_t offset = 0; offset < bytes; offset += cache_line) {
-    __builtin_prefetch(static_cast<const char*>(start) + offset, 0, 2);
-  }
+  for (int64_t offset = 0; offset < bytes; offset += cache_line)
+    prefetch(static_cast<const char*>(start) + offset);
 }
 
 // For numbers and for vectors. If either is NaN, the result is b.

@@ -88,7 +88,7 @@ class _HugePages:
     def empty(self, elements: int, dtype: torch.dtype) -> Tensor:
         size = -(-elements * dtype.itemsize // self.ALIGNMENT) * self.ALIGNMENT
         with self._lock:
-            slab = self._slab and self._slab()
+            slab = self._slab() if self._slab else None
             if slab is None or self._used + size > len(slab):
                 slab = mmap.mmap(-1, max(size, self.SLAB_BYTES), flags=mmap.MAP_PRIVATE)
                 with contextlib.suppress(AttributeError, OSError):  # a system without huge pages

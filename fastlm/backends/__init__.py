@@ -23,6 +23,7 @@ PREFERENCE: dict[str, tuple[str, ...]] = {"cpu": ("cpu",), "cuda": ("cuda", "tri
 FUSIONS = ("append_and_attend", "linear")
 
 _forced: ContextVar[str | None] = ContextVar("fastlm_backend", default=None)
+_wrapper: ContextVar[Callable[[Any], Any] | None] = ContextVar("fastlm_kernel_wrapper", default=None)
 
 
 @functools.cache
@@ -86,11 +87,27 @@ def forget_availability() -> None:
     _available.cache_clear()
 
 
+@contextlib.contextmanager
+def wrapping_kernels(wrap: Callable[[Any], Any]) -> Iterator[None]:
+    """Inside, this thread runs wrap(kernel) in each kernel's place. It is how a decode step is recorded."""
+    token = _wrapper.set(wrap)
+    try:
+        yield
+    finally:
+        _wrapper.reset(token)
+
+
+def _kernel(name: str, kernel: str) -> Callable[..., Any] | None:
+    function = getattr(load(name), kernel, None)
+    wrap = _wrapper.get()
+    return wrap(function) if wrap and function else function
+
+
 def launch(kernel: str, tensor: Tensor, *arguments: Any) -> bool:
     """Runs kernel(tensor, *arguments) on the first back end that serves it. False if none does."""
     reason = "it has no such kernel"
     for name in candidates(tensor):
-        if function := getattr(load(name), kernel, None):
+        if function := _kernel(name, kernel):
             try:
                 function(tensor, *arguments)
             except Declined as declined:
@@ -106,7 +123,7 @@ def find(kernel: str, tensor: Tensor) -> Callable[..., Any] | None:
     """The best kernel of this name for this tensor. Autograd finds its backward kernel in the forward pass,
     because the backward pass may run in another thread, outside `with fastlm.backend(...)`."""
     for name in candidates(tensor):
-        if function := getattr(load(name), kernel, None):
+        if function := _kernel(name, kernel):
             return function
     refuse_if_forced(kernel, "it has no such kernel")
     return None

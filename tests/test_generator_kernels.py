@@ -10,10 +10,12 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 import fastlm
 from fastlm import Generator, backends
+from fastlm.backends.contract import Declined
 from fastlm.generation import engine
+from fastlm.generation.queues import Queue
 from fastlm.generation.step import DecodeStep
 from fastlm.models import layers, transformer
-from tests.tiny_models import RunAheadQueue, greedy, prompts_of, tiny_model
+from tests.tiny_models import CONFIGS, RunAheadQueue, greedy, prompts_of, tiny_model
 
 KERNELS = ("attention", "cache_append", "append_and_attend", "norm", "linear", "packed_linear", "sample")
 OPTIONS = {
@@ -84,6 +86,42 @@ def test_cpu_results_do_not_depend_on_the_batch_or_the_chunking(dtype):
         together = generator.generate(prompts, seed=0, **options)
         generator._engine.queue.prefill_tokens = 13
         assert [generator.generate(each, seed=i, **options) for i, each in enumerate(prompts)] == together
+
+
+@pytest.mark.parametrize("family", CONFIGS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_replayed_cpu_step_gives_the_same_tokens_without_running_the_model(family, dtype, monkeypatch):
+    generator = Generator(tiny_model(family).to(dtype))
+    options = {
+        "max_new_tokens": 12,
+        "temperature": 1.5,
+        "repetition_penalty": 1.2,
+        "seed": 1,
+        "ignore_eos": True,
+    }
+    prompts = prompts_of(9, 60, 30)
+    with monkeypatch.context() as patch:
+        patch.setattr(Queue, "capture", lambda queue, step, back_ends: step)
+        expected = Generator(tiny_model(family).to(dtype)).generate(prompts, **options)
+    generator.generate(prompts_of(70, 2, 5), **options | {"temperature": 0.5, "seed": 2})
+    monkeypatch.setattr(fastlm.generation.step, "sample_unchecked", None)
+    assert generator.generate(prompts, **options) == expected
+
+
+def test_a_cpu_step_that_needs_the_reference_is_not_replayed(monkeypatch):
+    def decline(*_):
+        raise Declined("not today")
+
+    model = tiny_model()
+    (prompt,) = prompts_of(60)
+    expected = greedy(model, prompt, 12)
+    for kernel in ("append_and_attend", "attention"):
+        monkeypatch.setattr(backends.load("cpu"), kernel, decline)
+    generator = Generator(model)
+    assert generator.generate(prompt, max_new_tokens=12, ignore_eos=True).token_ids == expected
+    monkeypatch.setattr(fastlm.generation.step, "sample_unchecked", None)
+    with pytest.raises(TypeError, match="not callable"):
+        generator.generate(prompt, max_new_tokens=12)
 
 
 @pytest.mark.interpreted

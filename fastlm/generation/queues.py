@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fastlm.generation.replay import ReplayedStep
+
 # torch allows one graph capture at a time in a process.
 _capture_lock = threading.Lock()
 
@@ -20,7 +22,7 @@ class Queue:
     run_ahead = 0
     # Tokens in one pass over prompts: enough to amortise reading the weights, few enough to stay in cache.
     prefill_tokens = 512
-    # Captured steps kept for later calls.
+    # Captured steps kept for later calls. A recording holds every intermediate result, and is quick to make.
     kept_steps = 4
 
     def __init__(self, device: torch.device) -> None:
@@ -46,7 +48,7 @@ class Queue:
 
     def capture(self, step: Callable[[], Tensor], back_ends: tuple[str, ...]) -> Callable[[], Tensor]:
         """A faster way to repeat `step`, which may be run here and must touch only tensors that stay put."""
-        return step
+        return ReplayedStep(step) if back_ends == ("cpu",) else step
 
     def _stage(self, values: Tensor) -> Tensor:
         return values

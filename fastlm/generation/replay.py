@@ -1,0 +1,96 @@
+"""The CPU's counterpart of a CUDA graph: a step's kernel calls, recorded once and repeated.
+
+Checks, allocations and views take Python about as long as the kernels take to stream a small model's weights,
+and they come out the same in every step. A recording keeps their results and repeats only what computes.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from fastlm import backends
+from fastlm.backends.contract import Declined
+
+# Recording costs about as much as this many replays save, and many batches are gone sooner.
+RUNS_BEFORE_RECORDING = 4
+
+ALLOCATORS = (torch.empty, torch.empty_like, Tensor.new_empty, Tensor.new_empty_strided)
+
+
+class ReplayedStep:
+    """Stands in for `step`, whose calls must not depend on the values in its tensors.
+
+    Each result is valid until the next call.
+    """
+
+    def __init__(self, step: Callable[[], Tensor]) -> None:
+        self._step = step
+        self._runs = 0
+        self._recording: tuple[list[Callable[[], Any]], Tensor] | None = None
+
+    def __call__(self) -> Tensor:
+        if self._recording is not None:
+            calls, result = self._recording
+            for call in calls:
+                call()
+            return result
+        self._runs += 1
+        if self._runs != RUNS_BEFORE_RECORDING + 1:
+            return self._step()
+        recorder = _Recorder()
+        with recorder, backends.wrapping_kernels(recorder.wrap):
+            result = self._step()
+        if recorder.is_complete:
+            self._recording = (recorder.calls, result)
+        return result
+
+
+class _Recorder(TorchFunctionMode):
+    """Notes each kernel, and each of torch's own functions that writes or computes a tensor."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[Callable[[], Any]] = []
+        self.is_complete = True
+
+    def wrap(self, kernel: Callable[..., None]) -> Callable[..., None]:
+        def record(*arguments: Any) -> None:
+            try:
+                kernel(*arguments)
+            except Declined:
+                self.is_complete = False  # the reference takes over, and it may branch on values
+                raise
+            self.calls.append(functools.partial(kernel, *arguments))
+
+        return record
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        call = functools.partial(function, *args, **(kwargs or {}))
+        inputs = _tensors([call.args, list(call.keywords.values())])
+        versions = _versions(inputs)
+        result = call()
+        if _versions(inputs) != versions:
+            self.calls.append(call)
+        elif function not in ALLOCATORS and _storages(_tensors(result)) - _storages(inputs):
+            self.is_complete &= isinstance(result, Tensor)
+            self.calls.append(lambda: result.copy_(call()))
+        return result
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in _tensors(item)]
+    return [value] if isinstance(value, Tensor) else []
+
+
+def _versions(tensors: list[Tensor]) -> list[int]:
+    """Inference tensors keep no version, but neither can they be written to here."""
+    return [tensor._version for tensor in tensors if not tensor.is_inference()]
+
+
+def _storages(tensors: list[Tensor]) -> set[int]:
+    return {tensor.untyped_storage().data_ptr() for tensor in tensors}

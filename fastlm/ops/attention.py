@@ -1,0 +1,344 @@
+"""Attention over a dense batch, over packed sequences and over a KV cache."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastlm import backends
+from fastlm.ops import attention_checks as arguments
+from fastlm.ops import checks, dispatch
+from fastlm.ops.attention_checks import Window
+from fastlm.ops.layout import contiguous, empty_heads, heads_inside, unit_stride
+from fastlm.options import AttentionOptions, CacheUpdate
+from fastlm.reference import attention as reference
+
+# The result is `out`, or `(out, lse)` if return_lse is set, which a plain annotation cannot say.
+Result = Any
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    mask: Tensor | None = None,
+    key_mask: Tensor | None = None,
+    bias: Tensor | None = None,
+    causal: bool = False,
+    window: Window | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    dropout_p: float = 0.0,
+    return_lse: bool = False,
+) -> Result:
+    """Attention of q [B,H,Lq,D] over k [B,Hkv,Lk,D] and v [B,Hkv,Lk,Dv], in one dtype; Hkv divides H.
+
+    Query i stands at position p = i + Lk - Lq. Scores are scale * q.k, then softcap, then bias and ALiBi,
+    then the masks. A query that sees no key gives zeros, and a key that no query sees may hold anything.
+
+    Args:
+        mask: bool, 4-D, broadcasting to [B,H,Lq,Lk]; True is visible.
+        key_mask: bool [B,Lk]; False is padding.
+        bias: shaped like `mask`, in q's dtype or float32; -inf hides.
+        causal: shows the keys j <= p.
+        window: (left, right) shows p - left <= j <= p + right; None leaves a side open.
+        scale: 1 / sqrt(D) by default.
+        softcap: replaces a score s by softcap * tanh(s / softcap).
+        alibi_slopes: [H] or [B,H]; adds -slope * |p - j|.
+        sinks: [H]; one more score in each row's denominator.
+        dropout_p: the share of weights dropped, in [0, 1); torch.manual_seed governs which.
+        return_lse: also return each row's log-sum-exp, float32 [B,H,Lq].
+
+    Returns:
+        [B,H,Lq,Dv] in q's dtype, lying in memory as [B,Lq,H,Dv] if q does.
+
+    Example:
+        q, k, v = torch.randn(3, 2, 8, 1024, 64)
+        out = fastlm.attention(q, k, v, causal=True, window=(255, 0))
+    """
+    if dispatch.any_autocast():
+        q, k, v = dispatch.autocast(q, k, v)
+    arguments.check_heads(q, k, v, ("k", "v"), "B,H,L,D")
+    batch = q.shape[0]
+    if k.shape[0] != batch:
+        raise checks.shape_error("k", k, f"q's batch size, {batch}")
+    options = AttentionOptions(
+        *arguments.score_fields(q, causal, window, scale, softcap),
+        *arguments.mask_fields(q, k, mask, key_mask, bias),
+        *arguments.head_fields(q, batch, alibi_slopes, sinks),
+        *arguments.dropout_fields(q, dropout_p),
+    )
+    out, lse = _attend(q, k, v, options, return_lse)
+    return (out, lse) if return_lse else out
+
+
+def varlen_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    *,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    causal: bool = False,
+    window: Window | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    dropout_p: float = 0.0,
+    return_lse: bool = False,
+) -> Result:
+    """`attention` within each of several sequences, packed as q [Tq,H,D], k [Tk,Hkv,D] and v [Tk,Hkv,Dv].
+
+    Sequence s owns the rows cu_seqlens[s]:cu_seqlens[s + 1]; both tensors are integer [sequences + 1] and
+    rise from 0 to the number of tokens. `max_seqlen_q` and `max_seqlen_k` bound the lengths; without them a
+    GPU waits for the host. Returns [Tq,H,Dv] and, with `return_lse`, float32 [H,Tq].
+
+    Example:
+        q, k, v = torch.randn(3, 300, 8, 64)
+        starts = torch.tensor([0, 100, 300], dtype=torch.int32)
+        out = fastlm.varlen_attention(q, k, v, starts, starts, causal=True)
+    """
+    if dispatch.any_autocast():
+        q, k, v = dispatch.autocast(q, k, v)
+    arguments.check_heads(q, k, v, ("k", "v"), "tokens,H,D")
+    query_starts, max_queries = arguments.packed_starts("q", cu_seqlens_q, max_seqlen_q, q)
+    key_starts, max_keys = arguments.packed_starts("k", cu_seqlens_k, max_seqlen_k, k)
+    if key_starts.shape != query_starts.shape:
+        raise checks.shape_error(
+            "cu_seqlens_k", key_starts, f"that of cu_seqlens_q, {list(query_starts.shape)}"
+        )
+    options = AttentionOptions(
+        *arguments.score_fields(q, causal, window, scale, softcap),
+        *(None, None, None),
+        *arguments.head_fields(q, query_starts.shape[0] - 1, alibi_slopes, sinks),
+        *arguments.dropout_fields(q, dropout_p),
+        query_starts,
+        key_starts,
+        max_queries,
+        max_keys,
+    )
+    q, k, v = (tensor.unsqueeze(0).transpose(1, 2) for tensor in (q, k, v))
+    out, lse = _attend(q, k, v, options, return_lse)
+    out = out.transpose(1, 2).squeeze(0)
+    return out if lse is None else (out, lse.squeeze(0))
+
+
+def paged_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    page_table: Tensor | None,
+    lengths: Tensor,
+    *,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    cos: Tensor | None = None,
+    sin: Tensor | None = None,
+    causal: bool = True,
+    window: Window | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    return_lse: bool = False,
+) -> Result:
+    """`attention` of the newest tokens q [B,H,Lq,D] over a KV cache. It has no gradients.
+
+    Args:
+        k_cache, v_cache: [pages,Hkv,page_size,D], or [B,Hkv,capacity,D] if `page_table` is None.
+        page_table: int32 [B, pages a sequence]; key j lies in page page_table[b, j // page_size].
+        lengths: int32 [B], the number of keys of each sequence, the Lq newest included. Where it is below
+            Lq, the first queries are padding.
+        k, v: [B,Hkv,Lq,D], the newest keys and values, which are first stored in the caches.
+        cos, sin: [positions, D / 2]; q and k are first rotated by their positions' rows, as by `rotary`.
+
+    A length or a page out of range raises on the CPU, and gives NaN for that sequence on a GPU.
+
+    Example:
+        k_cache, v_cache = torch.zeros(2, 1, 2, 256, 64)
+        q, k, v = torch.randn(1, 8, 1, 64), torch.randn(1, 2, 1, 64), torch.randn(1, 2, 1, 64)
+        lengths = torch.tensor([1], dtype=torch.int32)
+        out = fastlm.paged_attention(q, k_cache, v_cache, None, lengths, k=k, v=v)
+    """
+    if dispatch.any_autocast() and isinstance(k_cache, Tensor):
+        # The caches are written in place, so they set the dtype.
+        q, k, v = (new if new is None else new.to(k_cache.dtype) for new in (q, k, v))  # type: ignore[assignment]
+    arguments.check_heads(q, k_cache, v_cache, ("k_cache", "v_cache"), "B,H,L,D")
+    options = AttentionOptions(
+        *arguments.score_fields(q, causal, window, scale, softcap),
+        *(None, None, None),
+        *arguments.head_fields(q, q.shape[0], alibi_slopes, sinks),
+        *(0.0, None, None, None, 0, 0),
+        *arguments.cache_fields(q, k_cache, page_table, lengths),
+    )
+    update = arguments.cache_update(q, v_cache, k, v, cos, sin)
+    way = dispatch.route(q, k_cache, v_cache, page_table, lengths, k, v, cos, sin, alibi_slopes, sinks)
+    if way == dispatch.DIRECT:
+        out, lse = _attend_to_cache(q, k_cache, v_cache, update, options, return_lse)
+    elif way == dispatch.AUTOGRAD:
+        sources = (k, v, cos, sin, alibi_slopes, sinks)
+        out, lse = _WithoutGradient.apply(q, k_cache, v_cache, update, options, return_lse, *sources)
+    else:
+        dispatch.leave_kernels("attention", "it is traced, transformed or given a tensor subclass")
+        if update is not None:
+            q = reference.cache_append(q, k_cache, v_cache, update, options)
+        out, lse = _reference(q, k_cache, v_cache, options, return_lse)
+    return (out, lse) if return_lse else out
+
+
+def _attend_to_cache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    update: CacheUpdate | None,
+    options: AttentionOptions,
+    return_lse: bool,
+) -> tuple[Tensor, Tensor | None]:
+    filled = q.numel() and v_cache.numel()
+    # A cache is written in place, so one whose strides do not suit the kernels cannot be copied for them.
+    suitable = filled and unit_stride(k_cache) is k_cache and unit_stride(v_cache) is v_cache
+    # The CPU's kernels check lengths and pages themselves, at far less cost.
+    if q.is_cpu and not (suitable and backends.candidates(q) == ("cpu",)):
+        arguments.check_cache_values(k_cache, options, update)
+    if update is not None:
+        if suitable:
+            q = unit_stride(q)
+            update = CacheUpdate(unit_stride(update.k), unit_stride(update.v), update.cos, update.sin)
+            if not return_lse:
+                out = empty_heads(q, v_cache.shape[3])
+                if backends.launch("append_and_attend", q, k_cache, v_cache, out, update, options):
+                    return out, None
+            rotated = None if update.cos is None else empty_heads(q, q.shape[3])
+            if backends.launch("cache_append", q, k_cache, v_cache, rotated, update, options):
+                return _forward(
+                    q if rotated is None else rotated, k_cache, v_cache, options, return_lse, None
+                )
+        q = _lay_out_like(q, reference.cache_append(q, k_cache, v_cache, update, options))
+    if not filled:
+        return _reference(q, k_cache, v_cache, options, return_lse)
+    return _forward(unit_stride(q), unit_stride(k_cache), unit_stride(v_cache), options, return_lse, None)
+
+
+class _WithoutGradient(torch.autograd.Function):
+    """Lets a cached call run outside torch.no_grad, yet never lose a gradient in silence."""
+
+    @staticmethod
+    def forward(ctx: Any, *call: Any) -> tuple[Tensor, Tensor | None]:
+        return _attend_to_cache(*call[:6])
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> None:
+        raise RuntimeError("paged_attention has no gradient; train with attention or varlen_attention")
+
+
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, return_lse: bool
+) -> tuple[Tensor, Tensor | None]:
+    slopes = options.alibi_slopes
+    way = dispatch.route(q, k, v, options.mask, options.key_mask, options.bias, slopes, options.sinks)
+    if q.numel() and v.numel():
+        if way == dispatch.DIRECT:
+            return _forward(unit_stride(q), unit_stride(k), unit_stride(v), options, return_lse, None)
+        if way == dispatch.AUTOGRAD and slopes is not None and slopes.requires_grad:
+            dispatch.leave_kernels("attention", "alibi_slopes needs a gradient")
+        elif backward := dispatch.backward_kernel("attention_backward", way, q):
+            inputs = (unit_stride(q), unit_stride(k), unit_stride(v), options.bias, options.sinks)
+            out, lse = _Attention.apply(*inputs, options, return_lse, backward)
+            return out, lse if return_lse else None
+    return _reference(q, k, v, options, return_lse)
+
+
+def _reference(
+    q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, return_lse: bool
+) -> tuple[Tensor, Tensor | None]:
+    out, lse = reference.attention(q, k, v, options, return_lse)
+    return _lay_out_like(q, out), lse
+
+
+def _lay_out_like(q: Tensor, out: Tensor) -> Tensor:
+    return out.transpose(1, 2).contiguous().transpose(1, 2) if heads_inside(q) else out.contiguous()
+
+
+def _forward(
+    q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, return_lse: bool, saved: list[Any] | None
+) -> tuple[Tensor, Tensor | None]:
+    out = _output(q, v.shape[3], options)
+    lse = q.new_empty(q.shape[:3], dtype=torch.float32) if return_lse else None
+    if lse is not None and _may_leave_rows(q, options):
+        lse.fill_(-math.inf)
+    if backends.launch("attention", q, k, v, out, lse, options, saved):
+        return out, lse
+    arguments.check_cache_values(k, options, None)
+    return _reference(q, k, v, options, return_lse)
+
+
+def _may_leave_rows(q: Tensor, options: AttentionOptions) -> bool:
+    """A GPU's cu_seqlens are not checked, so there may be rows that no sequence owns and no kernel writes."""
+    return options.query_starts is not None and not q.is_cpu
+
+
+def _output(like: Tensor, size: int, options: AttentionOptions) -> Tensor:
+    out = empty_heads(like, size)
+    return out.zero_() if _may_leave_rows(like, options) else out
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        bias: Tensor | None,
+        sinks: Tensor | None,
+        options: AttentionOptions,
+        return_lse: bool,
+        backward: dispatch.Kernel,
+    ) -> tuple[Tensor, Tensor | None]:
+        saved: list[Any] = []
+        out, lse = _forward(q, k, v, options, return_lse or ctx.needs_input_grad[4], saved)
+        # Every tensor goes through save_for_backward, which notices later writes and serves checkpointing.
+        state = [q, k, v, out, lse, *options, *saved]
+        ctx.save_for_backward(*(item if isinstance(item, Tensor) else None for item in state))
+        ctx.others = [None if isinstance(item, Tensor) else item for item in state]
+        ctx.kernel = backward if saved else None
+        ctx.set_materialize_grads(False)
+        return out, lse
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
+        pairs = zip(ctx.saved_tensors, ctx.others, strict=True)
+        q, k, v, out, lse, *rest = (other if tensor is None else tensor for tensor, other in pairs)
+        fields = len(AttentionOptions._fields)
+        options = AttentionOptions(*rest[:fields])
+        if ctx.kernel is None or not dispatch.kernel_can_differentiate(grad_out, grad_lse):
+            found = dispatch.reference_gradients(
+                lambda q, k, v, bias, sinks: reference.attention(
+                    q, k, v, options._replace(bias=bias, sinks=sinks), grad_lse is not None
+                ),
+                (q, k, v, options.bias, options.sinks),
+                ctx.needs_input_grad,
+                (grad_out, grad_lse),
+            )
+            return *found, None, None, None
+
+        grad_out = torch.zeros_like(out) if grad_out is None else unit_stride(grad_out)
+        grad_lse = None if grad_lse is None else contiguous(grad_lse)
+        bias = options.bias
+        grad_bias = bias.new_empty(bias.shape) if bias is not None and ctx.needs_input_grad[3] else None
+        grads = (*(_output(tensor, tensor.shape[3], options) for tensor in (q, k, v)), grad_bias)
+        delta = q.new_empty(q.shape[:3], dtype=torch.float32)
+        ctx.kernel(q, k, v, out, grad_out, grad_lse, grads, delta, options, rest[fields:])
+        grad_sinks = None
+        if options.sinks is not None and ctx.needs_input_grad[4]:
+            # A sink is a key whose value is zero, so its score's gradient is -weight * delta.
+            weights = (options.sinks.unsqueeze(1) - lse).exp()
+            grad_sinks = torch.where(lse == -math.inf, 0, -weights * delta).sum((0, 2))
+        return *grads, grad_sinks, None, None, None

@@ -12,11 +12,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastlm_kernels.launch import Tile, in_float32_range, on_device, tile_for
+from fastlm_kernels.launch import Tile, in_float32_range, on_device, register_limit, tile_for
 from fastlm_kernels.maths import INFINITY, LOG2_E, invert_temperature
 from fastlm_kernels.rows import load_float, row_option
 
 TILES = (Tile(1, 1024, 128), Tile(1, 4096, 512))
+# Left to itself, ptxas may settle for 64 and spill.
+REGISTERS = 128
 
 # What `_amounts` measures a token by.
 COUNT = tl.constexpr(0)
@@ -237,7 +239,7 @@ def _launch(logits: Tensor, out: Tensor, options: SamplingOptions, draw: bool) -
         sampling_kernel[(rows,)](
             logits, out, in_float32_range(options.temperature), top_k, in_float32_range(options.top_p),
             in_float32_range(options.min_p), *randomness, unit, width, logits.stride(0), draw, tile.columns,
-            num_warps=tile.warps,
+            num_warps=tile.warps, **register_limit(REGISTERS),
         )  # fmt: skip
 
 

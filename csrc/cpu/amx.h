@@ -33,11 +33,15 @@ FASTLM_INLINE void zero() {
   asm volatile("tilezero %%tmm%c0" ::"i"(tile));
 }
 
-// The hint keeps what is loaded from pushing the sums' destination out of the first-level cache, where a
-// store costs a quarter of what it does in the second.
+// Unless it is `kept`, what is loaded does not push the sums' destination out of the first-level cache, where
+// a store costs a quarter of what it does in the second.
 template <int tile>
-FASTLM_INLINE void load(const void* from, int64_t stride) {
-  asm volatile("tileloaddt1 (%0,%1,1), %%tmm%c2" ::"r"(from), "r"(stride), "i"(tile) : "memory");
+FASTLM_INLINE void load(const void* from, int64_t stride, bool kept = false) {
+  if (kept) {
+    asm volatile("tileloadd (%0,%1,1), %%tmm%c2" ::"r"(from), "r"(stride), "i"(tile) : "memory");
+  } else {
+    asm volatile("tileloaddt1 (%0,%1,1), %%tmm%c2" ::"r"(from), "r"(stride), "i"(tile) : "memory");
+  }
 }
 
 template <int tile>
@@ -52,47 +56,54 @@ FASTLM_INLINE void accumulate() {
 
 inline constexpr int loaded = -1;
 
-// Adds one piece of the left side times one piece of the right, for one depth_step. A BFloat16 has one piece.
+// One depth_step of both sides.
+struct Step {
+  const char* left;
+  int64_t left_bytes;
+  const char* right;
+  bool keeps_right;
+};
+
+// Adds one piece of the left side times one piece of the right. A BFloat16 has one piece.
 template <bool tall, int left_piece, int right_piece>
-FASTLM_INLINE void add_term(const char* left, int64_t left_bytes, const char* right) {
-  left += max(left_piece, 0) * cache_line;
-  right += max(right_piece, 0) * height * panel_row_bytes;
-  if (left_piece != loaded) load<4>(left, left_bytes);
-  if (right_piece != loaded) load<6>(right, panel_row_bytes);
+FASTLM_INLINE void add_term(const Step& step) {
+  const char* left = step.left + max(left_piece, 0) * cache_line;
+  const char* right = step.right + max(right_piece, 0) * height * panel_row_bytes;
+  if (left_piece != loaded) load<4>(left, step.left_bytes);
+  if (right_piece != loaded) load<6>(right, panel_row_bytes, step.keeps_right);
   accumulate<0>();
-  if (right_piece != loaded) load<7>(right + cache_line, panel_row_bytes);
+  if (right_piece != loaded) load<7>(right + cache_line, panel_row_bytes, step.keeps_right);
   accumulate<1>();
   if (!tall) return;
-  if (left_piece != loaded) load<5>(left + height * left_bytes, left_bytes);
+  if (left_piece != loaded) load<5>(left + height * step.left_bytes, step.left_bytes);
   accumulate<2>();
   accumulate<3>();
 }
 
-template <bool tall, class T>
-void multiply(const Product<T, T> product, Prefetch* prefetch) {
-  const int64_t left_bytes = product.left_stride * sizeof(T);
-  const int64_t result_bytes = product.result_stride * sizeof(float);
-
+template <bool tall, class Left, class Right>
+void multiply(const Product<Left, Right> product, Prefetch* prefetch) {
   zero<0>();
   zero<1>();
   if (tall) zero<2>();
   if (tall) zero<3>();
   for (int64_t depth = 0; depth < product.depth; depth += depth_step) {
     if (prefetch) prefetch->advance();
-    const auto* left = reinterpret_cast<const char*>(product.left + depth);
-    const auto* right = reinterpret_cast<const char*>(product.panel + depth * panel_width);
-    if constexpr (std::is_same_v<T, BFloat16>) {
-      add_term<tall, 0, 0>(left, left_bytes, right);
-    } else {
-      // The three terms left out are below float32's last place. Each term reuses a side of the one before.
-      add_term<tall, 2, 0>(left, left_bytes, right);
-      add_term<tall, 1, loaded>(left, left_bytes, right);
-      add_term<tall, loaded, 1>(left, left_bytes, right);
-      add_term<tall, 0, loaded>(left, left_bytes, right);
-      add_term<tall, loaded, 2>(left, left_bytes, right);
-      add_term<tall, loaded, 0>(left, left_bytes, right);
+    const Step step = {
+        reinterpret_cast<const char*>(product.left + depth), product.left_stride * int64_t{sizeof(Left)},
+        reinterpret_cast<const char*>(product.panel + depth * panel_width), product.rereads_panel};
+    // Each term reuses a side of the one before. The three left out are below float32's last place.
+    add_term<tall, 0, 0>(step);
+    if constexpr (std::is_same_v<Left, Triple>) {
+      add_term<tall, 2, loaded>(step);
+      add_term<tall, 1, loaded>(step);
+    }
+    if constexpr (std::is_same_v<Right, Triple>) {
+      add_term<tall, loaded, 1>(step);
+      add_term<tall, 0, loaded>(step);
+      add_term<tall, loaded, 2>(step);
     }
   }
+  const int64_t result_bytes = product.result_stride * sizeof(float);
   float* result = product.result;
   store<0>(result, result_bytes);
   store<1>(result + lanes, result_bytes);

@@ -92,7 +92,7 @@ class Attention {
       };
       for (int64_t index = 0; index < task.rows.size(); ++index) {
         if (index + tile_rows < task.rows.size()) prefetch_bytes(query(index + tile_rows), size * sizeof(T));
-        lay_row(queries_ + index * query_stride_, query(index), size);
+        lay_row<Stored>(queries_ + index * query_stride_, query(index), size);
       }
     });
   }

@@ -40,8 +40,9 @@ class BlockPanels {
         keys_[key] = values_[key] = zeros_;
       }
     }
-    values_ahead_ = {values_ + range_.begin, int(range_.size()), call_.v.shape[3] * size_of(call_.v.dtype)};
-    keys_ahead_ = {next_keys_, block_keys, call_.k.shape[3] * size_of(call_.k.dtype)};
+    values_ahead_ = {values_ + range_.begin, unsigned(range_.size()), int(call_.v.shape[3]),
+                     size_of(call_.v.dtype)};
+    keys_ahead_ = {next_keys_, block_keys, int(call_.k.shape[3]), size_of(call_.k.dtype)};
   }
 
   // The panel of the keys from `key` on, key_depth deep.
@@ -65,18 +66,22 @@ class BlockPanels {
 
  private:
   static constexpr int per_vector = sizeof(Words) / sizeof(Laid);
+  static constexpr int rows_a_pace = 4;  // how often the prefetching catches up
 
-  // Prefetches a list of rows, from several places in it at once.
+  // Prefetches a list of rows, from several places in it at once. Asking for a few lines at a time lets them
+  // arrive while the core works; many at once would stall it.
   struct RowsAhead {
     const void* const* rows;
-    int count;  // a multiple of memory_streams
-    int64_t row_bytes;
-    int asked = 0;
+    unsigned count;  // a multiple of memory_streams
+    int size, element_bytes;
+    unsigned asked = 0;
+    int due = 0;
 
-    FASTLM_INLINE void advance(int more) {
-      for (const int end = min(count, asked + more); asked < end; ++asked) {
-        prefetch_bytes(rows[asked % memory_streams * (count / memory_streams) + asked / memory_streams],
-                       row_bytes);
+    // Keeps pace with a reader of as many rows of `width`, which has read this many more elements.
+    FASTLM_INLINE void advance(int elements, int width) {
+      for (due += elements; due > 0 && asked < count; due -= width, ++asked) {
+        const unsigned row = asked % memory_streams * (count / memory_streams) + asked / memory_streams;
+        prefetch_bytes(rows[row], size * element_bytes);
       }
     }
   };
@@ -111,24 +116,28 @@ class BlockPanels {
   // alike. Laying out keys prefetches their values, and laying out values prefetches the next block's keys.
   template <class T>
   void lay_keys(int key, Stored* panel) {
-    const int rows_a_square = divide_up(panel_width * depth_step, key_depth);
+    RowsAhead ahead = values_ahead_;
     for (int64_t depth = 0; depth < key_depth; depth += depth_step) {
-      values_ahead_.advance(rows_a_square);
       lay_square(panel + depth * panel_width, call_.k.shape[3] - depth,
-                 [&](Laid* square, auto extent)
-                     FASTLM_LAMBDA { transpose_keys<T>(keys_ + key, depth, extent, square); });
+                 [&](Laid* square, auto extent) FASTLM_LAMBDA {
+                   transpose_keys<T>(keys_ + key, depth, extent, square,
+                                     [&](int read) FASTLM_LAMBDA { ahead.advance(read, key_depth); });
+                 });
     }
+    values_ahead_ = ahead;
   }
 
   template <class T>
   void lay_values(int64_t column, Stored* panel) {
-    const int rows_a_square = divide_up(panel_width * depth_step, value_width);
+    RowsAhead ahead = keys_ahead_;
     for (int key = range_.begin; key < range_.end; key += depth_step) {
-      keys_ahead_.advance(rows_a_square);
       lay_square(panel + key * panel_width, call_.v.shape[3] - column,
-                 [&](Laid* square, auto extent)
-                     FASTLM_LAMBDA { copy_values<T>(values_ + key, column, extent, square); });
+                 [&](Laid* square, auto extent) FASTLM_LAMBDA {
+                   copy_values<T>(values_ + key, column, extent, square,
+                                  [&](int read) FASTLM_LAMBDA { ahead.advance(read, value_width); });
+                 });
     }
+    keys_ahead_ = ahead;
   }
 
   // Calls lay(square, extent), where each row has `remaining` elements left.
@@ -160,18 +169,20 @@ class BlockPanels {
                                        : load_first_bytes<Words>(from, count * sizeof(T));
   }
 
-  // Keys become columns. A pair of bfloat16 moves as one word.
-  template <class T, class Extent>
+  // Keys become columns. A pair of bfloat16 moves as one word. pace(n) is told of each n elements read.
+  template <class T, class Extent, class Pace>
   static FASTLM_INLINE void transpose_keys(const void* const* rows, int64_t start, Extent extent,
-                                           Laid* square) {
+                                           Laid* square, Pace pace) {
 #pragma GCC unroll 1
     for (int key = 0; key < panel_width; key += lanes) {
 #pragma GCC unroll 1
       for (int depth = 0; depth < depth_step; depth += per_vector) {
         Words words[lanes];
 #pragma GCC unroll 16
-        for (int lane = 0; lane < lanes; ++lane)
+        for (int lane = 0; lane < lanes; ++lane) {
+          if (lane % rows_a_pace == 0) pace(rows_a_pace * per_vector);
           words[lane] = read<T>(rows[key + lane], start, depth, extent);
+        }
         transpose(words);
         Laid* to = square + panel_index<Laid>(depth, key);
 #pragma GCC unroll 16
@@ -181,11 +192,13 @@ class BlockPanels {
     }
   }
 
-  template <class T, class Extent>
-  static FASTLM_INLINE void copy_values(const void* const* rows, int64_t start, Extent extent, Laid* square) {
+  template <class T, class Extent, class Pace>
+  static FASTLM_INLINE void copy_values(const void* const* rows, int64_t start, Extent extent, Laid* square,
+                                        Pace pace) {
     using ShortPairs = uint16_t __attribute__((vector_size(sizeof(Words))));
 #pragma GCC unroll 1
     for (int key = 0; key < depth_step; key += 2) {
+      if (key % rows_a_pace == 0) pace(rows_a_pace * panel_width);
       for (int column = 0; column < panel_width; column += per_vector) {
         const Words even = read<T>(rows[key], start, column, extent);
         const Words odd = read<T>(rows[key + 1], start, column, extent);

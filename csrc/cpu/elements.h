@@ -173,16 +173,6 @@ FASTLM_INLINE void store_two(T* to, Floats first, Floats second) {
   store(to + lanes, second);
 }
 
-// x as it would be read back from a T.
-template <class T>
-FASTLM_INLINE Floats round_to(Floats x) {
-  if constexpr (sizeof(T) == 4) {
-    return x;
-  } else {
-    return widen(narrow(x, T()), T());
-  }
-}
-
 // Calls body(start, extent) for each vector of a row, the last perhaps with a Part.
 template <class Body>
 FASTLM_INLINE void for_vectors(int64_t count, Body body) {

@@ -14,8 +14,10 @@ namespace fastlm::cpu {
 
 namespace py = pybind11;
 
-// Waking a team and waiting for it costs a few thousand cycles, so shorter calls stay on the calling thread.
-inline constexpr double parallel_cycles = 16000;
+// Waking a team and waiting for it costs thousands of cycles, and more for a larger one. Calls shorter than
+// either of these stay on the calling thread.
+inline constexpr double cycles_a_team = 16000;
+inline constexpr double cycles_a_thread = 1000;
 
 // Scratch memory that a calling thread keeps between calls, unless it grew very large.
 class Workspace {
@@ -66,11 +68,17 @@ inline void advise_huge_pages([[maybe_unused]] const Tensor& out) {
 
 inline py::handle get_num_threads;  // torch's, set when the module loads
 
+// The whole team or none: OpenMP ends and restarts its threads whenever a team's size changes.
+inline int threads_for(double cycles) {
+  if (cycles < cycles_a_team) return 1;
+  const int threads = get_num_threads().cast<int>();
+  return cycles < threads * cycles_a_thread ? 1 : threads;
+}
+
 template <class Call>
 void launch(const Kernel<Call>& kernel, const Call& call) {
   Plan plan = kernel.plan(call, 1);
-  // The whole team or none: OpenMP ends and restarts its threads whenever a team's size changes.
-  const int threads = plan.cycles < parallel_cycles ? 1 : get_num_threads().cast<int>();
+  const int threads = threads_for(plan.cycles);
   if (threads > 1) plan = kernel.plan(call, threads);
 
   thread_local Workspace workspace;

@@ -14,6 +14,11 @@ namespace {
 constexpr int64_t private_rows = 4;
 constexpr int64_t slab_bytes = 640 << 10;
 
+// What rows of T are laid out as, to meet a Weight.
+template <class T, class Weight>
+using LeftOf = std::conditional_t<has_amx && std::is_same_v<T, float> && std::is_same_v<Weight, BFloat16>,
+                                  Triple, Operand<T>>;
+
 template <class Left>
 struct Slab {
   int64_t stride, rows;
@@ -28,24 +33,24 @@ struct Slab {
 template <class Left>
 struct Scratch {
   RowNorm norm;
+  float* normed;
   float* sums;
   Left* left;
 
   Scratch(Arena& arena, const LinearCall& call)
       : norm(arena, call.options.norm, call.weight.depth),
+        normed(arena.take<float>(call.weight.depth)),
         sums(arena.take<float>(tile_rows * panel_width)),
         left(arena.take<Left>(call.x.shape[0] <= private_rows ? tile_rows * Slab<Left>(call).stride : 0)) {}
 };
 
-template <class T>
-void prepare_row(const LinearCall& call, const RowNorm& norm, int64_t row, Operand<T>* left) {
-  const int64_t depth = call.weight.depth;
-  if (call.options.has_norm) {
-    norm.apply(call.x.at<const T>(row), left, next_row<T>(call.x, row));
-  } else {
-    convert_row(left, call.x.at<const T>(row), depth);
-  }
-  fill_zeros(left + depth, call.weight.padded_depth() - depth);
+template <class T, class Weight, class Left>
+void prepare_row(const LinearCall& call, const Scratch<Left>& scratch, int64_t row, Left* left) {
+  const T* x = call.x.at<const T>(row);
+  if (!call.options.has_norm) return lay_row<Weight>(left, x, call.weight.depth);
+  T* normed = reinterpret_cast<T*>(scratch.normed);
+  scratch.norm.apply(x, normed, next_row<T>(call.x, row));
+  lay_row<Weight>(left, normed, call.weight.depth);
 }
 
 // Turns the sums of some rows and one panel into results.
@@ -76,57 +81,73 @@ void finish(const LinearCall& call, const float* sums, Range rows, int64_t panel
   });
 }
 
+// The results of a slab of rows. The workers share its pairs of a panel and a tile of rows, panel by panel.
+template <class T, class Weight, class Left>
+void multiply_slab(const LinearCall& call, const Worker& worker, const Left* left, int64_t left_stride,
+                   Range rows, float* sums) {
+  const PackedWeight& weight = call.weight;
+  const Weight* all_panels = static_cast<const Weight*>(weight.panels);
+  const int64_t tiles = divide_up(rows.size(), tile_rows);
+  const Range pairs = share(worker, weight.panel_count() * tiles);
+  const Range panels = {pairs.begin / tiles, divide_up(pairs.end, tiles)};
+  const int64_t panel_bytes = weight.panel_size() * sizeof(Weight);
+  const Multiplier<Left> multiply(rows.size());
+  Prefetch prefetch(all_panels + panels.begin * weight.panel_size(), panels.size() * panel_bytes, panel_bytes,
+                    multiply.passes(rows.size()));
+  for (int64_t pair = pairs.begin; pair < pairs.end; ++pair) {
+    const int64_t panel = pair / tiles;
+    const int64_t first = pair % tiles * tile_rows;
+    const int count = min<int64_t>(tile_rows, rows.size() - first);
+    multiply(Product<Left, Weight>{.left = left + first * left_stride,
+                                   .left_stride = left_stride,
+                                   .panel = all_panels + panel * weight.panel_size(),
+                                   .result = sums,
+                                   .result_stride = panel_width,
+                                   .rows = count,
+                                   .depth = weight.depth,
+                                   .rereads_panel = tiles > 1},
+             &prefetch);
+    finish<T>(call, sums, {rows.begin + first, rows.begin + first + count}, panel);
+  }
+}
+
 template <class T, class Weight>
 void linear(const LinearCall& call, const Worker& worker) {
-  using Left = Operand<T>;
-  const PackedWeight& weight = call.weight;
+  using Left = LeftOf<T, Weight>;
   const int64_t all_rows = call.x.shape[0];
   const Slab<Left> slab(call);
-  const Range panels = share(worker, weight.panel_count());
-  const Weight* first_panel = static_cast<const Weight*>(weight.panels) + panels.begin * weight.panel_size();
-  const int64_t panel_bytes = weight.panel_size() * sizeof(Weight);
-
   Arena arena(worker.own);
   Scratch<Left> scratch(arena, call);
   scratch.norm.read_parameters();
   const Worker preparer = all_rows <= private_rows ? Worker{0, 1, nullptr, scratch.left} : worker;
   Left* left = static_cast<Left*>(preparer.shared);
-  const Multiplier<Left> multiply(all_rows);
 
   for (int64_t first = 0; first < all_rows; first += slab.rows) {
-    const int64_t rows = min(slab.rows, all_rows - first);
+    const Range rows = {first, min(first + slab.rows, all_rows)};
     if (first > 0) barrier(preparer);
-    const Range mine = share(preparer, rows);
+    const Range mine = share(preparer, rows.size());
     for (int64_t row = mine.begin; row < mine.end; ++row) {
-      prepare_row<T>(call, scratch.norm, first + row, left + row * slab.stride);
+      prepare_row<T, Weight>(call, scratch, first + row, left + row * slab.stride);
     }
     barrier(preparer);
-
-    Prefetch prefetch(first_panel, panels.size() * panel_bytes, panel_bytes, multiply.passes(rows));
-    for (int64_t panel = panels.begin; panel < panels.end; ++panel) {
-      const Weight* right = first_panel + (panel - panels.begin) * weight.panel_size();
-      for (int64_t row = 0; row < rows; row += tile_rows) {
-        const int count = min<int64_t>(tile_rows, rows - row);
-        multiply(Product<Left, Weight>{.left = left + row * slab.stride,
-                                       .left_stride = slab.stride,
-                                       .panel = right,
-                                       .result = scratch.sums,
-                                       .result_stride = panel_width,
-                                       .rows = count,
-
-                                       .depth = weight.depth},
-                 &prefetch);
-        finish<T>(call, scratch.sums, {first + row, first + row + count}, panel);
-      }
-    }
+    multiply_slab<T, Weight>(call, worker, left, slab.stride, rows, scratch.sums);
   }
+}
+
+// Calls body(T(), Weight()).
+template <class Body>
+void with_types(const LinearCall& call, Body body) {
+  with_type(call.weight.dtype, [&]<class Weight>(Weight) {
+    if (call.x.dtype == DType::float32) return body(float(), Weight());
+    body(Weight(), Weight());
+  });
 }
 
 Plan plan(const LinearCall& call, int) {
   const double weights = double(call.weight.rows) * call.weight.depth;
   Plan result = {weights * (size_of(call.weight.dtype) / 8.0 + call.x.shape[0] / product_rate(call.x.dtype))};
-  with_type(call.x.dtype, [&]<class T>(T) {
-    using Left = Operand<T>;
+  with_types(call, [&]<class T, class Weight>(T, Weight) {
+    using Left = LeftOf<T, Weight>;
     const Slab<Left> slab(call);
     result.own_bytes = scratch_bytes<Scratch<Left>>(call);
     result.shared_bytes = call.x.shape[0] <= private_rows ? 0 : slab.rows * slab.stride * sizeof(Left);
@@ -135,10 +156,7 @@ Plan plan(const LinearCall& call, int) {
 }
 
 void run(const LinearCall& call, const Worker& worker) {
-  with_type(call.weight.dtype, [&]<class Weight>(Weight) {
-    if (call.x.dtype == DType::float32) return linear<float, Weight>(call, worker);
-    linear<Weight, Weight>(call, worker);
-  });
+  with_types(call, [&]<class T, class Weight>(T, Weight) { linear<T, Weight>(call, worker); });
 }
 
 }  // namespace

@@ -20,9 +20,9 @@ class RowNorm {
     bias_ = as_floats(options_.bias, bias_scratch_);
   }
 
-  // The result is rounded to Rounded, and stored as Out. Meanwhile the row `next` is prefetched.
-  template <class Rounded, class In, class Out>
-  void apply(const In* row, Out* out, const Rounded* next) const {
+  // Meanwhile the row `next` is prefetched.
+  template <class In, class Out>
+  void apply(const In* row, Out* out, const Out* next) const {
     float origin = 0;
     Moments moments = measure(row, origin, out);
     // A mean that is large beside the spread would cancel the variance's digits, so it is taken out first.
@@ -41,7 +41,7 @@ class RowNorm {
       Floats y = fma(load(row + start, extent) - origin, splat(scale), shift);
       if (weight) y *= load(weight + start, extent);
       if (bias) y += load(bias + start, extent);
-      store(out + start, std::is_same_v<Rounded, Out> ? y : round_to<Rounded>(y), extent);
+      store(out + start, y, extent);
     });
   }
 

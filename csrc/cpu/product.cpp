@@ -162,6 +162,7 @@ template void Multiplier<BFloat16>::operator()(const Product<BFloat16, BFloat16>
 #if defined(__AMX_BF16__)
 template class Multiplier<Triple>;
 template void Multiplier<Triple>::operator()(const Product<Triple, Triple>&, Prefetch*) const;
+template void Multiplier<Triple>::operator()(const Product<Triple, BFloat16>&, Prefetch*) const;
 #endif
 
 }  // namespace fastlm::cpu::FASTLM_ISA

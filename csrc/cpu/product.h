@@ -115,18 +115,25 @@ inline void split_step(const float* from, Triple* to) {
 }
 #endif
 
-// Lays out a row of the left side, with its padding.
-template <class Left, class T>
+// Lays out a row of the left side, with its padding, for panels of Right.
+template <class Right, class Left, class T>
 FASTLM_INLINE void lay_row(Left* to, const T* from, int64_t depth) {
+  const auto put = [=](int64_t start, Floats first, Floats second) FASTLM_LAMBDA {
+    if constexpr (std::is_same_v<Left, Triple> && std::is_same_v<Right, BFloat16>) {
+      // These panels pair neighbouring depths.
+      store_two(to + start, unzip<0>(first, second), unzip<1>(first, second));
+    } else {
+      store_two(to + start, first, second);
+    }
+  };
+  const auto rest = [=](int64_t start) FASTLM_LAMBDA {
+    return start < depth ? load(from + start, Part{int(min<int64_t>(lanes, depth - start))}) : Floats{};
+  };
   int64_t start = 0;
   for (; start + 2 * lanes <= depth; start += 2 * lanes)
-    store_two(to + start, load(from + start), load(from + start + lanes));
-  for (; start < round_up(depth, depth_step); start += 2 * lanes) {
-    const auto rest = [=](int64_t first) FASTLM_LAMBDA {
-      return first < depth ? load(from + first, Part{int(min<int64_t>(lanes, depth - first))}) : Floats{};
-    };
-    store_two(to + start, rest(start), rest(start + lanes));
-  }
+    put(start, load(from + start), load(from + start + lanes));
+  for (; start < round_up(depth, depth_step); start += 2 * lanes)
+    put(start, rest(start), rest(start + lanes));
 }
 
 // result[rows][panel_width] = left[rows][depth] times the panel. Both sides are padded with zeros
@@ -140,6 +147,7 @@ struct Product {
   int64_t result_stride;
   int rows;
   int64_t depth;
+  bool rereads_panel = false;  // whether the next product reads the same one
 };
 
 // Readies this thread for products of up to `rows` rows, for as long as it lives.

@@ -107,6 +107,12 @@ FASTLM_INLINE Vector zip(Vector a, Vector b) {
   return shuffle<[](int lane) { return half * count / 2 + lane / 2 + lane % 2 * count; }>(a, b);
 }
 
+// The even (0) or odd (1) lanes of a, and then of b.
+template <int parity>
+FASTLM_INLINE Floats unzip(Floats a, Floats b) {
+  return shuffle<[](int lane) { return 2 * lane + parity; }>(a, b);
+}
+
 // Lane i changes places with lane i ^ distance.
 template <int distance, class Vector>
 FASTLM_INLINE Vector swap_lanes(Vector x) {
@@ -224,7 +230,8 @@ FASTLM_INLINE Floats select(uint32_t bits, Floats chosen, Floats otherwise) {
 #if defined(__AVX512F__)
   return _mm512_mask_blend_ps(bits, otherwise, chosen);
 #else
-  return (int32_t(bits) & (1 << lane_numbers())) != 0 ? chosen : otherwise;
+  const Ints set = int32_t(bits) & (1 << lane_numbers());
+  return set != 0 ? chosen : otherwise;
 #endif
 }
 

@@ -11,13 +11,17 @@ from fastlm.reference.precision import widen, widest
 def softmax(x: Tensor, temperature: float | Tensor, log: bool) -> Tensor:
     """A temperature tensor has x's shape without the last dimension."""
     scores = widen(x)
-    if x.numel() and (isinstance(temperature, Tensor) or temperature != 1):
-        # The largest goes first, so that a tiny temperature cannot overflow it. -inf stays out of the
-        # division, where it would make the temperature's gradient NaN.
+    if x.numel():
+        # The largest is taken off first, so that a tiny temperature cannot overflow it.
         scores = scores - scores.detach().amax(-1, keepdim=True)
+    if isinstance(temperature, Tensor) or temperature != 1:
+        # -inf stays out of the division, where it would make the temperature's gradient NaN.
         hidden = scores == -math.inf
         scores = _divide(scores.masked_fill(hidden, 0), temperature).masked_fill(hidden, -math.inf)
-    return (torch.log_softmax(scores, -1) if log else torch.softmax(scores, -1)).to(x.dtype)
+    # torch.softmax adds a row up in one running sum on the CPU, which loses digits over a vocabulary.
+    masses = scores.exp()
+    total = masses.sum(-1, keepdim=True)
+    return (scores - total.log() if log else masses / total).to(x.dtype)
 
 
 def softmax_backward(out: Tensor, grad_out: Tensor, temperature: float | Tensor, log: bool) -> Tensor:

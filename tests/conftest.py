@@ -78,8 +78,12 @@ class Target:
     def differentiates(self):
         return self.backend in ("reference", "triton")
 
-    def trial(self, dtype=torch.float32, seed=0):
-        return Trial(self.backend, self.device, dtype, seed)
+    def trial(self, dtype=torch.float32):
+        return Trial(self.backend, self.device, dtype)
+
+    def random_trial(self, seed):
+        """Successive seeds take the dtypes in turn."""
+        return Trial(self.backend, self.device, backends.KERNEL_DTYPES[seed % 3], seed)
 
     def ran(self, *kernels):
         """Whether exactly these kernels ran; the reference runs none."""

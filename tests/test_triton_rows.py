@@ -35,6 +35,7 @@ def small_tiles(monkeypatch):
         monkeypatch.setattr(module, "BACKWARD_TILES", (SMALL_TILE,))
     monkeypatch.setattr(norm, "WIDE_TILE", SMALL_TILE)
     monkeypatch.setattr(norm, "PARTIAL_SUM_TILE", Tile(1, 32, 32))
+    monkeypatch.setattr(norm, "FEW_PARTIALS_TILE", Tile(2, 32, 32))
     monkeypatch.setattr(norm, "BACKWARD_THREADS_PER_PROCESSOR", 2 * SMALL_TILE.threads)
     monkeypatch.setattr(sampling, "TILES", (SMALL_TILE,))
     torch.manual_seed(0)

@@ -20,6 +20,7 @@ BACKWARD_TILES = (Tile(1, 2048, 128), Tile(1, 4096, 256), Tile(1, 8192, 512))
 # For rows too wide for the tables above.
 WIDE_TILE = Tile(1, 4096, 256)
 PARTIAL_SUM_TILE = Tile(128, 32, 256)
+FEW_PARTIALS_TILE = Tile(4, 1024, 256)
 REGISTERS_PER_PROCESSOR = 65536
 # All backward programs must be resident at once, or the last would run alone.
 BACKWARD_THREADS_PER_PROCESSOR = 512
@@ -300,7 +301,7 @@ def norm_backward(
         )  # fmt: skip
 
         if grad_weight is not None or grad_bias is not None:
-            tile = PARTIAL_SUM_TILE
+            tile = FEW_PARTIALS_TILE if groups <= FEW_PARTIALS_TILE.rows else PARTIAL_SUM_TILE
             norm_parameter_gradients_kernel[(ceil_div(width, tile.columns),)](
                 *partials,
                 grad_weight,

@@ -1,6 +1,6 @@
-// The product's inner loops. A patch of the result stays in registers for the whole depth; each step loads
-// one row of the panel and multiplies it by one number from each row on the left. Bound by arithmetic, or by
-// memory when there are few rows.
+// The product's inner loops. A patch of the result stays in registers over a run of the depth; each step
+// loads one row of the panel and multiplies it by one number from each row on the left. Bound by arithmetic,
+// or by memory when there are few rows.
 #include "cpu/product.h"
 
 #if defined(__AMX_BF16__)
@@ -66,24 +66,27 @@ constexpr int patch_vectors(int rows) {
   return rows == 1 ? whole : rows == 2 && whole >= 4 ? 4 : 2;
 }
 
-// `rows` rows from `first`.
+// One running sum over a deep product would lose digits, so each run of this depth is summed from zero.
+constexpr int64_t run_depth = 256;
+
+// `rows` rows from `first`, over one run of the depth.
 template <int rows, class Left, class Right>
-void multiply_patches(const Product<Left, Right>& product, int first, Prefetch* prefetch) {
+void multiply_patches(const Product<Left, Right>& product, int first, Range run, Prefetch* prefetch) {
   constexpr int vectors = patch_vectors(rows);
   constexpr int depths_a_row = 4 / sizeof(Right);
+  constexpr int stretch = Prefetch::rows_an_advance * depths_a_row;
   const int64_t stride = product.left_stride;
+  const int64_t result_stride = product.result_stride;
   const Left* left = product.left + first * stride;
   const Right* right = product.panel;
-  float* result = product.result + first * product.result_stride;
-  const int64_t result_stride = product.result_stride;
-
+  float* result = product.result + first * result_stride;
   for (int column = 0; column < panel_width; column += vectors * lanes) {
     Floats sums[rows][vectors] = {};
-    constexpr int stretch = Prefetch::rows_an_advance * depths_a_row;
-    for (int64_t start = 0; start < product.depth; start += stretch) {
+    for (int64_t start = run.begin; start < run.end; start += stretch) {
       if (prefetch && column == 0) prefetch->advance();
 #pragma GCC unroll 2
-      for (int64_t depth = start; depth < start + stretch; depth += depths_a_row) {
+      for (int offset = 0; offset < stretch; offset += depths_a_row) {
+        const int64_t depth = start + offset;
         accumulate(sums, left + depth, stride, right + depth * panel_width, column);
       }
     }
@@ -91,27 +94,31 @@ void multiply_patches(const Product<Left, Right>& product, int first, Prefetch* 
     for (int row = 0; row < rows; ++row) {
 #pragma GCC unroll 8
       for (int vector = 0; vector < vectors; ++vector) {
-        store(result + row * result_stride + column + vector * lanes, sums[row][vector]);
+        float* to = result + row * result_stride + column + vector * lanes;
+        store(to, run.begin == 0 ? sums[row][vector] : load(to) + sums[row][vector]);
       }
     }
   }
 }
 
 template <class Left, class Right, int most = patch_rows>
-FASTLM_INLINE void multiply_rows(const Product<Left, Right>& product, int first, int rows,
+FASTLM_INLINE void multiply_rows(const Product<Left, Right>& product, int first, int rows, Range run,
                                  Prefetch* prefetch) {
-  if (rows == most) return multiply_patches<most>(product, first, prefetch);
-  if constexpr (most > 1) multiply_rows<Left, Right, most - 1>(product, first, rows, prefetch);
+  if (rows == most) return multiply_patches<most>(product, first, run, prefetch);
+  if constexpr (most > 1) multiply_rows<Left, Right, most - 1>(product, first, rows, run, prefetch);
 }
 
 template <class Left, class Right>
 void multiply_in_registers(const Product<Left, Right>& product, Prefetch* prefetch) {
-  for (int first = 0; first < product.rows;) {
-    // The last two patches share their rows evenly, since a very short patch wastes its loads.
-    const int remaining = product.rows - first;
-    const int rows = remaining <= patch_rows ? remaining : min(patch_rows, (remaining + 1) / 2);
-    multiply_rows(product, first, rows, prefetch);
-    first += rows;
+  for (int64_t start = 0; start < product.depth; start += run_depth) {
+    const Range run = {start, min(start + run_depth, product.depth)};
+    for (int first = 0; first < product.rows;) {
+      // The last two patches share their rows evenly, since a very short patch wastes its loads.
+      const int remaining = product.rows - first;
+      const int rows = remaining <= patch_rows ? remaining : min(patch_rows, (remaining + 1) / 2);
+      multiply_rows(product, first, rows, run, prefetch);
+      first += rows;
+    }
   }
 }
 

@@ -171,12 +171,14 @@ def paged_attention(
         # The caches are written in place, so they set the dtype.
         q, k, v = (new if new is None else new.to(k_cache.dtype) for new in (q, k, v))  # type: ignore[assignment]
     arguments.check_heads(q, k_cache, v_cache, ("k_cache", "v_cache"), "B,H,L,D")
+    alibi_slopes, sinks = arguments.head_fields(q, q.shape[0], alibi_slopes, sinks)
+    lengths, page_table = arguments.cache_fields(q, k_cache, page_table, lengths)
     options = AttentionOptions(
         *arguments.score_fields(q, causal, window, scale, softcap),
-        *(None, None, None),
-        *arguments.head_fields(q, q.shape[0], alibi_slopes, sinks),
-        *(0.0, None, None, None, 0, 0),
-        *arguments.cache_fields(q, k_cache, page_table, lengths),
+        alibi_slopes=alibi_slopes,
+        sinks=sinks,
+        key_lengths=lengths,
+        page_table=page_table,
     )
     update = arguments.cache_update(q, v_cache, k, v, cos, sin)
     way = dispatch.route(q, k_cache, v_cache, page_table, lengths, k, v, cos, sin, alibi_slopes, sinks)

@@ -105,8 +105,8 @@ def linear_cross_entropy(
     `batch_chunk_size` is read: the loss is always chunked, and always accumulated in float32.
 
     Example:
-        hidden, head = torch.randn(4096, 768), torch.randn(50257, 768)
-        loss = fastlm.linear_cross_entropy(hidden, head, torch.randint(50257, (4096,)))
+        hidden, head = torch.randn(512, 64), torch.randn(50257, 64)
+        loss = fastlm.linear_cross_entropy(hidden, head, torch.randint(50257, (512,)))
     """
     if dispatch.any_autocast():
         input, linear_weight, linear_bias = dispatch.autocast(input, linear_weight, linear_bias)

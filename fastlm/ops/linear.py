@@ -14,7 +14,7 @@ from fastlm.ops.layout import contiguous, rows, unit_stride
 from fastlm.options import LinearOptions, NormOptions
 from fastlm.reference.gated_activation import activate
 
-# Beyond this many rows a product is bound by arithmetic, where torch's is the faster on a plain weight.
+# Beyond this many rows a product is bound by arithmetic, and torch's is the faster.
 _FEW_ROWS = 16
 
 
@@ -84,7 +84,10 @@ def fused_linear(
         if out is not None:
             return out
 
-    y = functional.linear(x if norm is None else norms.norm(x, None, norm)[0], data, bias)
+    if norm is not None:
+        x = norms.norm(x, None, norm)[0]
+    # On the CPU, torch's bfloat16 product reads one element past a strided row of odd length, NaN or not.
+    y = functional.linear(x.contiguous() if x.is_cpu else x, data, bias)
     width = shape[-1]
     y = gated_activation(y[..., :width], y[..., width:], activation) if gated else activate(y, number)
     return y if residual is None else y + residual

@@ -45,7 +45,8 @@ def add_layer_norm(
     normalised result has x's.
 
     Example:
-        normed, stream = fastlm.add_layer_norm(attention_output, stream, weight, bias)
+        update, stream = torch.randn(2, 8, 768)
+        normed, stream = fastlm.add_layer_norm(update, stream, torch.ones(768), torch.zeros(768))
     """
     options = checked_options(x, weight, bias, eps, True)
     return norm(x, _companion("residual", residual, x, x.shape), options)
@@ -57,7 +58,8 @@ def add_rms_norm(
     """(rms_norm(x + residual), x + residual) in one pass, with the shapes and dtypes of `add_layer_norm`.
 
     Example:
-        normed, stream = fastlm.add_rms_norm(attention_output, stream, weight)
+        update, stream = torch.randn(2, 8, 768)
+        normed, stream = fastlm.add_rms_norm(update, stream, torch.ones(768))
     """
     options = checked_options(x, weight, None, eps, False)
     return norm(x, _companion("residual", residual, x, x.shape), options)

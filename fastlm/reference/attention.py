@@ -88,7 +88,7 @@ def _visible(distance: Tensor, options: AttentionOptions) -> Tensor:
 
 
 def _log_sum_exp(scores: Tensor) -> Tensor:
-    """torch.logsumexp's gradient is exp(score - result), which is wrong once a huge bias rounds the result."""
+    """torch.logsumexp's gradient, exp(score - result), is wrong once a huge bias rounds the result."""
     if scores.shape[3] == 0:
         return scores.sum(3) - math.inf
     largest = scores.detach().amax(3)

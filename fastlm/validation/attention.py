@@ -72,7 +72,7 @@ def check_dense(
 
 
 def _sinks(trial: Trial, heads: int, wanted: bool) -> Tensor | None:
-    return trial.normal(heads, dtype=torch.float32) + 1 if wanted else None
+    return trial.normal(heads) + 1 if wanted else None
 
 
 class _Dropout:

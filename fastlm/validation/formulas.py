@@ -101,5 +101,5 @@ def attention(
     total = masses.sum(-1, keepdim=True).masked_fill(empty, 1)
     weights = masses[..., :keys] / total
     if dropout is not None:
-        weights = weights * dropout
+        weights = weights * dropout.to(weights.dtype)
     return weights.to(q.dtype) @ v[..., kv_head, :, :], widen(largest + total.log()).squeeze(-1)

@@ -29,7 +29,7 @@ def cases(operation):
 
 
 def seeds(count, on_triton):
-    """Parametrises a property test. Triton compiles or interprets each draw, so it gets only the first few."""
+    """Parametrises a property test. Triton compiles or interprets each draw, so it gets the first few."""
     others = only("reference", "cpu", "cuda")
     rows = [pytest.param(seed, marks=[] if seed < on_triton else [others]) for seed in range(count)]
     return pytest.mark.parametrize("seed", rows)

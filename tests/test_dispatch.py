@@ -1,4 +1,4 @@
-"""Every operation under what a kernel cannot take part in: higher derivatives, transforms, tracers and subclasses."""
+"""Every operation under higher derivatives, transforms, tracers, subclasses and autocast."""
 
 import subprocess
 import sys
@@ -175,7 +175,8 @@ def test_importing_loads_nothing_but_torch():
         "transformers",
         "fastlm.models",
     )
-    script = f"import sys, torch; old = set(sys.modules); import fastlm; print(set({heavy}) & (set(sys.modules) - old))"
+    script = "import sys, torch; old = set(sys.modules); import fastlm; "
+    script += f"print(set({heavy}) & (set(sys.modules) - old))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
 
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import fastlm
+from fastlm.ops import dispatch
 from fastlm.validation.attention import check_cached
 from tests.support import assert_values, cases, on_cpu, on_gpu, only, seeds
 
@@ -97,9 +98,10 @@ def test_out_of_range_raises_on_the_cpu(target, changes):
         _call(**changes)
 
 
-@on_gpu
+@only("reference", "triton", "cuda")
 @OUT_OF_RANGE
-def test_out_of_range_gives_nan_on_a_gpu(target, changes):
+def test_out_of_range_gives_nan_where_values_are_not_read(target, monkeypatch, changes):
+    monkeypatch.setattr(dispatch, "can_read", lambda tensor: False)
     assert_values(_call(target.device, **changes).flatten(1), [[1], [math.nan]], 1e-6)
 
 

@@ -20,7 +20,7 @@ _FEW_ROWS = 16
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class PackedWeight:
-    """A copy of a weight, in the layout that one back end's product reads. It is valid in this process only."""
+    """A copy of a weight, in the layout that one back end's product reads; valid in this process only."""
 
     data: Tensor
     shape: torch.Size  # of the plain weight, as are dtype and device
@@ -140,7 +140,7 @@ def _launch(
     residual: Tensor | None,
 ) -> Tensor | None:
     """The result, or None if no back end serves."""
-    out = x.new_empty(shape)
+    out = x.new_empty(*shape)
     if 0 in shape:
         return out
     options = LinearOptions(

@@ -1,5 +1,6 @@
 """Layer norm and RMS norm, alone or after a residual add."""
 
+import math
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from fastlm.backends import launch
 from fastlm.ops import checks, dispatch
-from fastlm.ops.layout import contiguous, empty_rows, rows, shaped_like
+from fastlm.ops.layout import empty_rows, rows, shaped_like
 from fastlm.options import NormOptions
 from fastlm.reference import norm as reference
 
@@ -70,23 +71,20 @@ def checked_options(
 ) -> NormOptions:
     shape = (checks.check_rows("x", x),)
     if weight is not None:
-        weight = contiguous(_companion("weight", weight, x, shape))
+        weight = _companion("weight", weight, x, shape).resolve_neg().contiguous()
     if bias is not None:
-        bias = contiguous(_companion("bias", bias, x, shape))
-    return NormOptions(weight, bias, checks.number("eps", eps, checks.NOT_NEGATIVE), center)
+        bias = _companion("bias", bias, x, shape).resolve_neg().contiguous()
+    if type(eps) is not float or not 0 <= eps < math.inf:
+        eps = checks.number("eps", eps, checks.NOT_NEGATIVE)
+    return NormOptions(weight, bias, eps, center)
 
 
 def _companion(name: str, tensor: Tensor, x: Tensor, shape: tuple[int, ...]) -> Tensor:
     """Checks a parameter or the residual, and returns it in x's dtype or float32."""
-    dtype = x.dtype
-    if (
-        isinstance(tensor, Tensor)
-        and tensor.dtype is dtype
-        and tensor.shape == shape
-        and tensor.device == x.device
-    ):
+    alike = isinstance(tensor, Tensor) and tensor.dtype is x.dtype and tensor.shape == shape
+    if alike and ((tensor.is_cpu and x.is_cpu) or tensor.device == x.device):
         return tensor
-    checks.check_tensor(name, tensor, shape, checks.companion_dtypes(dtype), x.device)
+    checks.check_tensor(name, tensor, shape, checks.companion_dtypes(x.dtype), x.device)
     return tensor.float()
 
 

@@ -51,6 +51,9 @@ def _distance(values: Tensor, exact: Tensor) -> Tensor:
 
 
 def _position(values: Tensor) -> tuple[int, ...]:
+    """Where the largest is."""
+    if not values.ndim:
+        return ()
     return tuple(int(index) for index in torch.unravel_index(values.double().argmax().cpu(), values.shape))
 
 

@@ -61,7 +61,7 @@ def check_dense(
 
     def run(**tensors: Any) -> Any:
         dropout.rewind()
-        masks = {"mask": given_mask, "key_mask": key_mask}
+        masks: dict[str, Any] = {"mask": given_mask, "key_mask": key_mask}
         return fastlm.attention(**tensors, **masks, dropout_p=dropout_p, return_lse=lse, **settings)
 
     def formula(**tensors: Any) -> Any:

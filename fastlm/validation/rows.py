@@ -59,7 +59,7 @@ def check_softmax(
     operation = fastlm.log_softmax if log else fastlm.softmax
 
     def formula(x: Tensor, per_row: Tensor | None) -> Tensor:
-        divisor = temperature if per_row is None else per_row.unsqueeze(-1)
+        divisor: Any = temperature if per_row is None else per_row.unsqueeze(-1)
         scores = (x.masked_fill(hidden, 0) / divisor).masked_fill(hidden, -math.inf)
         return formulas.softmax(scores.to(x.dtype), log).masked_fill(hidden, 0)
 
@@ -155,7 +155,7 @@ def check_linear(
     mixed: bool = False,
     layout: str = "contiguous",
 ) -> None:
-    """`norm` is "layer" or "rms"; if `mixed`, its parameters are float32. The weight is packed where it can be."""
+    """`norm` is "layer" or "rms", with float32 parameters if `mixed`. The weight is packed if it can be."""
     outputs = 2 * width if gated else width
     norm_dtype = torch.float32 if mixed else trial.dtype
     inputs = {

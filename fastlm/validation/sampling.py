@@ -1,4 +1,4 @@
-"""The cases of sampling, which is judged by its exact kept set and by the token that its random number names."""
+"""The cases of sampling, judged by the exact kept set and by the token that the random number names."""
 
 import math
 from typing import Any
@@ -34,7 +34,7 @@ def assert_samples(logits: Tensor, seed: int | Tensor = 5, offset: int | Tensor 
         row = int(wrong.int().argmax())
         raise Mismatch(
             f"row {row} drew token {int(tokens[row])}, which covers [{start[row].item():.7f}, "
-            f"{end[row].item():.7f}), for the number {number[row].item():.7f}; {int(wrong.sum())} rows are wrong"
+            f"{end[row].item():.7f}), for {number[row].item():.7f}; {int(wrong.sum())} rows are wrong"
         )
 
 

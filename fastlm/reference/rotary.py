@@ -11,9 +11,10 @@ def rotary(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Te
     pairs = cos.shape[2]
     cos = cos.unsqueeze(1)
     sin = sin.unsqueeze(1)
-    values = widen(x[..., : 2 * pairs])
+    values, rest = x.split([2 * pairs, x.shape[3] - 2 * pairs], 3)
+    values = widen(values)
     first = values[..., 0::2] if interleaved else values[..., :pairs]
     second = values[..., 1::2] if interleaved else values[..., pairs:]
     turned = [first * cos - second * sin, second * cos + first * sin]
-    rotated = torch.stack(turned, 4 if interleaved else 3).flatten(3)
-    return torch.cat([rotated.to(x.dtype), x[..., 2 * pairs :]], 3)
+    rotated = torch.stack(turned, 4 if interleaved else 3).reshape(values.shape)
+    return torch.cat([rotated.to(x.dtype), rest], 3)

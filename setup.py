@@ -75,7 +75,9 @@ def cuda_recipe() -> tuple[Objects, list[str]]:
     if nvcc is None:
         raise CompileError("nvcc was not found on PATH or under CUDA_HOME")
     architectures = os.environ.get("FASTLM_CUDA_ARCHS", "80,90").split(",")
-    targets = [f"-gencode=arch=compute_{number},code=sm_{number}" for number in architectures]
+    # Hopper's own instructions need the target 90a, whose PTX no later card can run.
+    exact = ["90a" if number == "90" else number for number in architectures]
+    targets = [f"-gencode=arch=compute_{number},code=sm_{number}" for number in exact]
     targets.append(f"-gencode=arch=compute_{architectures[-1]},code=compute_{architectures[-1]}")
     command = [nvcc, "-std=c++20", "-O3", "--expt-relaxed-constexpr", f"-I{CSRC}", *targets]
     command += ["-Xcompiler=-fPIC,-fvisibility=hidden", *shlex.split(os.environ.get("NVCCFLAGS", ""))]

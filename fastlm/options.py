@@ -21,7 +21,7 @@ class AttentionOptions(NamedTuple):
     Query i stands at p = i + Lk - Lq and sees the keys p - left <= j <= p + right; causal is right = 0.
     The batch takes one of three layouts:
       dense   neither `query_starts` nor `key_lengths` is set.
-      packed  B is 1, and sequence s owns the rows query_starts[s]:query_starts[s + 1] of q, and likewise of k.
+      packed  B is 1, and sequence s owns rows query_starts[s]:query_starts[s + 1] of q, and likewise of k.
       cached  sequence b has key_lengths[b] keys. With a `page_table`, k and v are [pages,Hkv,page_size,D] and
               key j lies in page page_table[b, j // page_size]; without one, it lies in k[b, :, j].
     `mask`, `key_mask` and `bias` come only with the dense layout.

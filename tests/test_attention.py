@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import fastlm
+from fastlm.validation import formulas
 from fastlm.validation.attention import check_dense
 from tests.support import assert_values, at_full_speed, cases, differentiating, not_cuda, only, seeds
 
@@ -251,3 +252,41 @@ def test_bad_input(changes, error, message):
     good = {"q": torch.ones(2, 4, 3, 8), "k": torch.ones(2, 2, 5, 8), "v": torch.ones(2, 2, 5, 8)}
     with pytest.raises(error, match=message):
         fastlm.attention(**good | changes)
+
+
+@only("triton-gpu")
+@pytest.mark.parametrize("layout", ["contiguous", "unaligned"])
+@pytest.mark.parametrize(
+    "sizes", [(16, 24), (24, 16), (40, 24), (16, 72), (72, 24), (136, 40), (192, 128)], ids=str
+)
+def test_unequal_head_sizes(target, sizes, layout):
+    """Where tiles of two widths take turns in shared memory, Triton's assembler has gone wrong."""
+    check_dense(
+        target.trial(torch.bfloat16), 1, (2, 2), (90, 150), sizes[0], value_size=sizes[1], layout=layout
+    )
+
+
+@differentiating
+def test_huge_equal_scores_share_the_gradient(target):
+    q = torch.full((1, 1, 128, SIZE), 4096.0, dtype=torch.bfloat16, device=target.device)
+    v = torch.zeros_like(q, requires_grad=True)
+    fastlm.attention(q, q, v).sum().backward()
+    assert_values(v.grad, 1)
+
+
+@not_cuda
+def test_scattered_blocks_of_a_long_mask(target):
+    """Whole, partial and hidden tiles in any order, with the longest whole run across the 64th tile."""
+    trial = target.trial(torch.bfloat16)
+    shown = trial.uniform(140) < 0.25
+    shown[58:70] = shown[124:133] = True
+    visible = shown.repeat_interleave(64)[None, :8950]
+    visible[0, 200:300] = True
+    mask = visible.expand(64, -1).contiguous()[None, None]
+    inputs = {"q": trial.normal(1, 1, 64, SIZE), "k": trial.normal(1, 1, 8950, SIZE)}
+    inputs["v"] = trial.normal(1, 1, 8950, SIZE).masked_fill(~visible.T, math.nan)
+    trial.compare(
+        lambda **tensors: fastlm.attention(**tensors, mask=mask),
+        lambda **tensors: formulas.attention(**tensors, mask=mask)[:1],
+        inputs,
+    )

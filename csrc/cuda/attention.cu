@@ -14,7 +14,10 @@ namespace {
 
 constexpr int kMaxWarps = 8;
 constexpr int kWarpKeys = 16;
-constexpr int kMaxQueries = 16;
+
+// Blocks on one multiprocessor, as their registers allow.
+template <class T, int kHeadSize>
+constexpr int kResidentBlocks = sizeof(T) * kHeadSize <= 128 ? 2 : 1;
 
 struct AttentionArguments {
   Tensor q, k, v, out, lse;
@@ -208,10 +211,10 @@ struct WarpAttention {
 
 // Grid: x is the sequence, key head and row tile; y is the split.
 template <class T, int kHeadSize>
-__global__ void __launch_bounds__(kMaxWarps* kWarp, (sizeof(T) * kHeadSize <= 128 ? 2 : 1))
+__global__ void __launch_bounds__(kMaxWarps* kWarp, (kResidentBlocks<T, kHeadSize>))
     attention_kernel(const __grid_constant__ AttentionArguments call) {
   if (call.early) admit_next_kernel();
-  await_inputs();
+  await_inputs(call);
   if (!call.early) admit_next_kernel();
   const AttentionOptions& options = call.options;
   auto& memory = shared_memory<AttentionMemory<T, kHeadSize>>();
@@ -299,7 +302,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp, (sizeof(T) * kHeadSize <= 12
 template <class T, int kHeadSize>
 __global__ void merge_splits_kernel(const __grid_constant__ AttentionArguments call) {
   if (call.early) admit_next_kernel();
-  await_inputs();
+  await_inputs(call);
   if (!call.early) admit_next_kernel();
   const int heads = call.q.shape[1], queries = call.q.shape[2];
   const auto* partials =
@@ -308,23 +311,39 @@ __global__ void merge_splits_kernel(const __grid_constant__ AttentionArguments c
             threadIdx.x, merge(partials, call.splits, 1, threadIdx.x));
 }
 
+// The number of splits that ends soonest, given that blocks run in waves of `slots`.
+int count_splits(int64_t tiles, int64_t keys, int64_t slots) {
+  // Starting and ending a block, and merging splits, in the time of that many keys.
+  constexpr int kBlockCost = 256, kMergeCost = 256, kSplitCost = 8;
+  const auto cost = [&](int splits) {
+    const int64_t merging = splits > 1 ? kMergeCost + kSplitCost * splits : 0;
+    return ceil_div(tiles * splits, slots) * (ceil_div(keys, splits) + kBlockCost) + merging;
+  };
+  int best = 1;
+  for (int splits = 2; splits <= std::min<int64_t>(keys / 64, std::max<int64_t>(slots / tiles, 8));
+       ++splits) {
+    if (cost(splits) < cost(best)) best = splits;
+  }
+  return best;
+}
+
 template <class T, int kHeadSize>
 void launch_attention(AttentionArguments call, const Allocate& allocate, Stream stream) {
   const auto [batch, heads, queries, size] = call.q.shape;
   const AttentionOptions& options = call.options;
   call.group = heads / call.k.shape[1];
   call.row_tiles = ceil_div(call.group * queries, kTileRows);
-  call.early = knob("attention_early", 1);
-  call.ahead = knob("attention_ahead", 0);
+  call.early = knob("attention_early", 0);
+  call.ahead = knob("attention_ahead", 1);
   const int64_t tiles = batch * call.k.shape[1] * call.row_tiles;
 
   // The lengths are on the device, so the splits follow from the most keys that there can be.
   const int64_t capacity = call.k.shape[2] * (options.page_table ? options.page_table.shape[1] : 1);
   const int64_t most_keys = std::min(capacity, options.left + queries);
-  const int warps = knob("attention_warps", 4);
-  const int64_t wanted_blocks = knob("attention_blocks", 2) * gpu_of(stream).multiprocessors;
+  const int warps = kMaxWarps;
   call.splits =
-      std::max<int64_t>(1, std::min(wanted_blocks / tiles, ceil_div(most_keys, knob("attention_keys", 128))));
+      knob("attention_splits",
+           count_splits(tiles, most_keys, kResidentBlocks<T, kHeadSize> * gpu_of(stream).multiprocessors));
   const int64_t out_rows = batch * heads * queries;
   if (call.splits > 1)
     call.workspace = allocate(out_rows * call.splits * sizeof(Partial<kHeadSize>) / sizeof(float));
@@ -346,7 +365,7 @@ void attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& 
   check_attention(q, k, v, out, lse, options);
   if (update.k || update.cos) check_cache_update(q, k, v, update, options);
   const auto [batch, heads, queries, size] = q.shape;
-  decline_unless(queries <= kMaxQueries, "it serves at most 16 queries");
+  decline_unless(queries <= kFewQueries, "it serves at most 16 queries");
   decline_unless(batch * heads * queries < 1 << 30, "the batch is too large");
   decline_unless((size == 32 || size == 64 || size == 128) && v.shape[3] == size,
                  "it serves keys and values of one size: 32, 64 or 128");

@@ -18,6 +18,8 @@ struct Stream {
 // Gives device memory that stays valid for the work queued on the stream during this call.
 using Allocate = std::function<float*(size_t count)>;
 
+constexpr int kFewQueries = 16;
+
 extern const bool kOnGpu;
 extern const int kRuntimeVersion;
 
@@ -26,10 +28,12 @@ std::string driver_problem();
 
 int knob(const char* name, int value);
 
-// `update` may be empty; otherwise it is stored in k and v first.
+// For at most kFewQueries. `update` may be empty; otherwise it is stored in k and v first.
 void attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& out, const Tensor& lse,
                const CacheUpdate& update, const AttentionOptions& options, const Allocate& allocate,
                Stream stream);
+void tiled_attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& out, const Tensor& lse,
+                     const AttentionOptions& options, const Allocate& allocate, Stream stream);
 void norm(const Tensor& x, const Tensor& residual, const Tensor& out, const Tensor& total,
           const NormOptions& options, Stream stream);
 void softmax(const Tensor& x, const Tensor& out, const FloatPerRow& temperature, bool log, Stream stream);

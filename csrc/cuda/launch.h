@@ -7,14 +7,17 @@
 
 namespace fastlm::cuda {
 
+constexpr int kMaxCluster = 8;  // blocks; the most that every card with clusters allows
+
 struct Gpu {
   int multiprocessors;
   size_t shared_limit;  // bytes a block
   // From sm_90 on, blocks form clusters that read each other's shared memory, and a kernel may start while
   // the one before it ends.
   bool has_clusters;
+  bool is_hopper;  // hopper.cuh's instructions exist on sm_90 alone
 
-  int max_cluster() const { return has_clusters ? 8 : 1; }
+  int max_cluster() const { return has_clusters ? kMaxCluster : 1; }
 };
 
 // Declines the call if this build has no code for the device.

@@ -21,7 +21,7 @@ struct LinearArguments {
   LinearOptions options;
   int tiles;
   int warps_per_token;  // while normalising
-  int first_bytes, first_tiles, next_bytes, early;
+  int first_bytes, first_tiles, by_line, early;
 };
 
 template <int kTokens>
@@ -60,6 +60,14 @@ __device__ __forceinline__ int weight_row(const LinearArguments& call, int tile,
 
 template <class T>
 __device__ __forceinline__ void prefetch_tile(const LinearArguments& call, int tile, int bytes) {
+  if (call.by_line) {
+    if (tile >= call.tiles) return;
+    const T* row = call.weight.at<T>(weight_row(call, tile, threadIdx.x % kTileRows));
+    for (int at = threadIdx.x / kTileRows * 128; at < min(bytes, int(call.x.shape[1] * sizeof(T)));
+         at += blockDim.x / kTileRows * 128)
+      prefetch_line(row + at / sizeof(T));
+    return;
+  }
   if (threadIdx.x >= kTileRows || tile >= call.tiles || bytes == 0) return;
   prefetch(call.weight.at<T>(weight_row(call, tile, threadIdx.x)),
            min(bytes, int(call.x.shape[1] * sizeof(T))));
@@ -101,6 +109,8 @@ __device__ __forceinline__ void multiply_tile(const LinearArguments& call, int t
   const int last_token = call.x.shape[0] - 1;
   const T* upper_row = call.weight.at<T>(weight_row(call, tile, group_index()));
   const T* lower_row = call.weight.at<T>(weight_row(call, tile, group_index() + kTileRows / 2));
+  // With one token every lane holds the right input already, which spares float32 its slow product.
+  const bool lanes_add_alone = std::is_same_v<T, float> && kTokenTiles == 1 && last_token == 0;
   const auto multiply = [&]<int kCount>(int column) {
     Pack<T> upper[kCount], lower[kCount];
 #pragma unroll
@@ -113,7 +123,16 @@ __device__ __forceinline__ void multiply_tile(const LinearArguments& call, int t
       const T* inputs = x + min(part * kTileColumns + group_index(), last_token) * stride + column;
 #pragma unroll
       for (int step = 0; step < kCount; ++step) {
-        add_product(sums[part], upper[step], lower[step], Pack<T>::load(inputs + step * kStep));
+        const Pack<T> input = Pack<T>::load(inputs + step * kStep);
+        if (lanes_add_alone) {
+#pragma unroll
+          for (int i = 0; i < kPackSize<T>; ++i) {
+            sums[part][0] += upper[step][i] * input[i];
+            sums[part][2] += lower[step][i] * input[i];
+          }
+        } else {
+          add_product(sums[part], upper[step], lower[step], input);
+        }
       }
     }
   };
@@ -126,6 +145,10 @@ __device__ __forceinline__ void multiply_tile(const LinearArguments& call, int t
   // The last warps, which have the fewest runs, take a step each of what is left.
   const int rest = runs_end + (warp_count() - 1 - warp_index()) * kStep;
   if (rest < depth) multiply.template operator()<1>(rest + own);
+  if (lanes_add_alone) {
+    sums[0][0] = warp_sum<kMembers>(sums[0][0]);
+    sums[0][2] = warp_sum<kMembers>(sums[0][2]);
+  }
 }
 
 template <class T, int kTokenTiles>
@@ -139,7 +162,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp, 3 - kTokenTiles)
   }
   for (int i = 0; i < call.first_tiles; ++i)
     prefetch_tile<T>(call, blockIdx.x + i * gridDim.x, call.first_bytes);
-  await_inputs();
+  await_inputs(call);
   if (!call.early) admit_next_kernel();
 
   const T* x = call.x.at<T>();
@@ -155,7 +178,6 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp, 3 - kTokenTiles)
   const int token = threadIdx.x / kTileRows;
   const int row = threadIdx.x % kTileRows;
   for (int tile = blockIdx.x, turn = 0; tile < call.tiles; tile += gridDim.x, turn ^= 1) {
-    prefetch_tile<T>(call, tile + max(call.first_tiles, 1) * gridDim.x, call.next_bytes);
     const int column = output_column(call, tile, row);
     const bool finishes =
         token < call.x.shape[0] && column < call.out.shape[1] && (!options.gated || row < kTileRows / 2);
@@ -198,13 +220,13 @@ void launch_linear(LinearArguments call, Stream stream) {
   const int warps = kTokenTiles > 1 ? kMaxWarps
                     : few_tiles
                         ? (row_bytes > 4096 ? knob("linear_deep_warps", 16) : knob("linear_few_warps", 8))
-                        : knob("linear_warps", 8);
+                        : knob("linear_warps", 16);
   call.warps_per_token = warps;
   while (call.warps_per_token * tokens > warps) call.warps_per_token /= 2;
-  call.first_bytes = knob("linear_first_bytes", 4096);
-  call.first_tiles = knob("linear_first_tiles", 1);
-  call.next_bytes = knob("linear_next_bytes", 0);
-  call.early = knob("linear_early", 0);
+  call.first_bytes = knob("linear_first_bytes", 1024);
+  call.first_tiles = knob("linear_first_tiles", 2);
+  call.by_line = knob("linear_by_line", 0);
+  call.early = knob("linear_early", 1);
   const int blocks =
       std::min(call.tiles, (kTokenTiles > 1 ? 1 : knob("linear_blocks", 2)) * gpu.multiprocessors);
   launch(linear_kernel<T, kTokenTiles>, {dim3(blocks), dim3(warps * kWarp), shared_bytes}, stream, call);

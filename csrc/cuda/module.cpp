@@ -32,7 +32,11 @@ void attend(py::handle query, const Tensor& k, const Tensor& v, const Tensor& ou
     workspace = query.attr("new_empty")(count * sizeof(float) / size_of(q.dtype));
     return workspace.cast<Tensor>().at<float>();
   };
-  attention(q, k, v, out, lse, update, options, allocate, stream_of(q));
+  if (!update.k && (q.shape[2] > kFewQueries || options.query_starts)) {
+    tiled_attention(q, k, v, out, lse, options, allocate, stream_of(q));
+  } else {
+    attention(q, k, v, out, lse, update, options, allocate, stream_of(q));
+  }
 }
 
 void bind(py::module_& module) {

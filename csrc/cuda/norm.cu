@@ -21,7 +21,7 @@ template <class T, class Total, int kPacks>
 __global__ void __launch_bounds__(kMaxThreads) norm_kernel(const __grid_constant__ NormArguments call) {
   constexpr int kSize = kPackSize<T>;
   using Totals = Pack<Total, kSize>;
-  await_inputs();
+  await_inputs(call);
   admit_next_kernel();
   const int64_t row = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
   if (row >= call.x.shape[0]) return;
@@ -69,16 +69,12 @@ void launch_norm(const NormArguments& call, Stream stream) {
   decline_unless(packs <= 4 * kMaxThreads && rows < 1 << 30, "the rows are too wide or too many");
   // A few rows are done soonest by many threads; many rows need several loads in flight from each.
   const bool spread = rows <= gpu_of(stream).multiprocessors && packs <= kMaxThreads;
-  int per_thread = knob("norm_packs", spread ? 1 : 4);
-  if (per_thread * kMaxThreads < packs) per_thread = 4;
+  const int per_thread = spread ? 1 : 4;
   const unsigned threads = round_up(ceil_div(packs, per_thread), kWarp);
   const unsigned rows_per_block = threads == kWarp ? kNarrowRowsPerBlock : 1;
   const Grid grid = {dim3(ceil_div(rows, rows_per_block)), dim3(threads, rows_per_block),
                      sizeof(MomentsScratch)};
-  launch(per_thread == 1   ? norm_kernel<T, Total, 1>
-         : per_thread == 2 ? norm_kernel<T, Total, 2>
-                           : norm_kernel<T, Total, 4>,
-         grid, stream, call);
+  launch(spread ? norm_kernel<T, Total, 1> : norm_kernel<T, Total, 4>, grid, stream, call);
 }
 
 }  // namespace

@@ -38,19 +38,26 @@ struct alignas(std::min<size_t>(16, kSize * sizeof(T))) Pack {
     }
   }
 
-  // Rounds element(0), element(1), ... to T.
-  template <class Element>
-  static __device__ __forceinline__ Pack of(Element element) {
+  __device__ __forceinline__ T element(int index) const {
+    if constexpr (std::is_same_v<T, float>) {
+      return (*this)[index];
+    } else {
+      return same_bits<T, uint16_t>(words[index / 2] >> index % 2 * 16);
+    }
+  }
+
+  // Rounds value(0), value(1), ... to T.
+  template <class Value>
+  static __device__ __forceinline__ Pack of(Value value) {
     Pack pack;
 #pragma unroll
     for (int word = 0; word < kWords; ++word) {
       if constexpr (std::is_same_v<T, float>) {
-        pack.words[word] = same_bits<uint32_t, float>(element(word));
+        pack.words[word] = same_bits<uint32_t, float>(value(word));
       } else if constexpr (std::is_same_v<T, __nv_bfloat16>) {
-        pack.words[word] =
-            same_bits<uint32_t>(__floats2bfloat162_rn(element(2 * word), element(2 * word + 1)));
+        pack.words[word] = same_bits<uint32_t>(__floats2bfloat162_rn(value(2 * word), value(2 * word + 1)));
       } else {
-        pack.words[word] = same_bits<uint32_t>(__floats2half2_rn(element(2 * word), element(2 * word + 1)));
+        pack.words[word] = same_bits<uint32_t>(__floats2half2_rn(value(2 * word), value(2 * word + 1)));
       }
     }
     return pack;

@@ -1,8 +1,8 @@
-// The host half of platform.cuh: the only file that calls the CUDA runtime.
+// The host half of platform.cuh and hopper.cuh: the only file that calls the CUDA runtime.
 #include <map>
 #include <mutex>
 
-#include "cuda/platform.cuh"
+#include "cuda/hopper.cuh"
 
 namespace fastlm::cuda {
 namespace {
@@ -39,11 +39,13 @@ Gpu inspect(int device) {
     cudaGetLastError();
     return {};
   }
-  int multiprocessors, shared_limit;
+  int multiprocessors, shared_limit, major;
+  check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device));
   check(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device));
   check(cudaDeviceGetAttribute(&shared_limit, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
   // What counts is the target that the code was compiled for, which may be older than the card.
-  return {multiprocessors, static_cast<size_t>(shared_limit), code.ptxVersion >= 90};
+  return {multiprocessors, static_cast<size_t>(shared_limit), code.ptxVersion >= 90,
+          code.ptxVersion == 90 && major == 9};
 }
 
 }  // namespace
@@ -66,6 +68,30 @@ const Gpu& gpu_of(Stream stream) {
   decline_unless(found->second.multiprocessors > 0,
                  "this build has no code that this GPU and driver can run");
   return found->second;
+}
+
+TileMap map_tiles(const Tensor& tensor, int rows, Stream stream) {
+  // The driver's library is not linked, so that the module loads on a machine without one.
+  static const auto encode = [] {
+    void* function = nullptr;
+    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault));
+    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+  }();
+  // The driver needs a context in this thread, which may have made no CUDA call yet.
+  const DeviceGuard guard(stream.device);
+  check(cudaSetDevice(stream.device));
+  cuuint64_t sizes[4], strides[3];
+  for (int dimension = 0; dimension < 4; ++dimension) sizes[3 - dimension] = tensor.shape[dimension];
+  for (int dimension = 0; dimension < 3; ++dimension) {
+    strides[2 - dimension] = tensor.stride[dimension] ? 2 * tensor.stride[dimension] : 16;
+  }
+  const cuuint32_t box[4] = {64, static_cast<cuuint32_t>(rows), 1, 1}, steps[4] = {1, 1, 1, 1};
+  TileMap map;
+  const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, tensor.data, sizes, strides, box,
+                                 steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  decline_unless(status == CUDA_SUCCESS, "the tensor memory accelerator cannot address this tensor");
+  return map;
 }
 
 void launch_untyped(const void* kernel, const Grid& grid, Stream stream, void* arguments) {

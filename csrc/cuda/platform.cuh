@@ -21,9 +21,17 @@ void launch(void (*kernel)(Arguments), const Grid& grid, Stream stream, Argument
   launch_untyped(reinterpret_cast<const void*>(kernel), grid, stream, &arguments);
 }
 
-// Waits until the work before this kernel in the stream has ended and is visible.
-__device__ __forceinline__ void await_inputs() {
+// Waits until the work before this kernel in the stream has ended and is visible. Meanwhile it reads each
+// cache line of the arguments, which would otherwise miss one after another once the wait is over.
+template <class Arguments>
+__device__ __forceinline__ void await_inputs(const Arguments& call) {
 #if __CUDA_ARCH__ >= 900
+  uint32_t mixed = 0;
+#pragma unroll
+  for (int word = 0; word < sizeof(Arguments) / 4; word += 16) {
+    mixed ^= reinterpret_cast<const uint32_t*>(&call)[word];
+  }
+  if (mixed == 0x9E3779B9) __nanosleep(0);  // a use that the compiler cannot drop
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
@@ -37,7 +45,7 @@ __device__ __forceinline__ void admit_next_kernel() {
 
 template <class Layout>
 __device__ __forceinline__ Layout& shared_memory() {
-  extern __shared__ uint4 block_memory[];
+  extern __shared__ __align__(1024) uint4 block_memory[];
   return *reinterpret_cast<Layout*>(block_memory);
 }
 
@@ -55,6 +63,13 @@ __device__ __forceinline__ const T* in_block(const T* local, int rank) {
 __device__ __forceinline__ void cluster_arrive() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("barrier.cluster.arrive;" ::: "memory");
+#endif
+}
+
+// Arrives only to say that this thread has finished reading other blocks, so it need not publish anything.
+__device__ __forceinline__ void cluster_release() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
 #endif
 }
 

@@ -20,6 +20,11 @@ __device__ __forceinline__ int warp_count() {
   return blockDim.x / kWarp;
 }
 
+// The first lane's value. The compiler then knows that the warp agrees on it, and keeps it once.
+__device__ __forceinline__ int warp_uniform(int value) {
+  return __shfl_sync(kAllLanes, value, 0);
+}
+
 // Over each run of kLanes lanes.
 template <int kLanes = kWarp, class Value>
 __device__ __forceinline__ Value warp_sum(Value value) {

@@ -49,7 +49,19 @@ struct Tally {
 };
 
 struct Tallies {
-  Tally before, own, row;  // the warps before this one, this warp, and all
+  Tally before, own;  // of the warps before this one, and of this warp
+  Tally all;
+};
+
+// Packs of the row.
+struct Run {
+  int begin, end;
+
+  // One of `count` equal parts, each a whole number of packs for every lane.
+  __device__ __forceinline__ Run part(int index, int count) const {
+    const int length = round_up(ceil_div(end - begin, count), kWarp);
+    return {begin + index * length, min(begin + (index + 1) * length, end)};
+  }
 };
 
 struct SamplingMemory {
@@ -57,6 +69,8 @@ struct SamplingMemory {
   Normaliser<double>::Scratch normaliser;
   Tally warps[kWarp];
   Tally block;
+  Tally before_target;  // the run in which the random number falls, and what lies before it
+  Run target_run;
 };
 
 template <class T>
@@ -65,7 +79,7 @@ struct RowSampler {
   const LogitRow<T> row;
   const int blocks;
   SamplingMemory& memory;
-  int begin, end;  // this warp's packs
+  Run run;  // this warp's
   float rate;
   Normaliser<double> total;
   float unit;  // the mass of the largest logit, a power of two
@@ -74,9 +88,8 @@ struct RowSampler {
 
   __device__ __forceinline__ RowSampler(const SamplingArguments& call, int64_t index)
       : row(call.logits, index), blocks(call.cluster), memory(shared_memory<SamplingMemory>()) {
-    const int run = round_up(ceil_div(row.packs(), blocks * warp_count()), kWarp);
-    begin = (rank() * warp_count() + warp_index()) * run;
-    end = min(begin + run, row.packs());
+    run = Run{0, row.packs()}.part(rank() * warp_count() + warp_index(), blocks * warp_count());
+    if (threadIdx.x == 0) memory.target_run = {};
     rate = over_temperature(kLog2E, call.options.temperature[index]);
     for_each_batch([&](const auto& packs) { total.add(packs, rate); });
     total.merge_row(rate, blocks, memory.normaliser);
@@ -89,9 +102,9 @@ struct RowSampler {
 
   template <class Visit>
   __device__ __forceinline__ void for_each_batch(Visit visit) const {
-    for (int first = begin + lane_index(); first < end; first += kLoadsInFlight * kWarp) {
+    for (int first = run.begin + lane_index(); first < run.end; first += kLoadsInFlight * kWarp) {
       Pack<T> packs[kLoadsInFlight];
-      row.load(packs, first, kWarp, end);
+      row.load(packs, first, kWarp, run.end);
       visit(packs);
     }
   }
@@ -99,12 +112,16 @@ struct RowSampler {
   // Skips the packs that lie wholly below `least`: nearly all, in a peaked row.
   template <class Visit>
   __device__ __forceinline__ void for_each(float least, Visit visit) const {
-    for_each_batch([&](const auto& packs) {
+    for_each_batch([&](auto& packs) {
+    // The packs take turns in one place, for code that runs once is bound by fetching its instructions.
+#pragma unroll 1
+      for (int turn = 0; turn < kLoadsInFlight; ++turn) {
+        if (packs[0].max() >= least) {
 #pragma unroll
-      for (int index = 0; index < kLoadsInFlight; ++index) {
-        if (packs[index].max() < least) continue;
+          for (int i = 0; i < kSize; ++i) visit(packs[0][i]);
+        }
 #pragma unroll
-        for (int i = 0; i < kSize; ++i) visit(packs[index][i]);
+        for (int index = 1; index < kLoadsInFlight; ++index) packs[index - 1] = packs[index];
       }
     });
   }
@@ -130,21 +147,24 @@ struct RowSampler {
     return tally.mass + min(tally.ties, cut.ties) * __float2ull_rn(kept_weight(cut.value) * unit);
   }
 
-  __device__ __forceinline__ Tallies tally() const {
+  __device__ __forceinline__ Tallies tally_block() const {
     Tally own;
     for_each(fmaxf(cut.value, -FLT_MAX), [&](float x) { count(own, x); });
     own = own.summed();
     if (lane_index() == 0) memory.warps[warp_index()] = own;
     __syncthreads();
     const Tally warps = (lane_index() < warp_count() ? memory.warps[lane_index()] : Tally{}).scanned();
-    const Tally before = warps.of_lane(warp_index()) - own;
-    const Tally block = warps.of_lane(kWarp - 1);
-    if (blocks == 1) return {before, own, block};
-    if (threadIdx.x == 0) memory.block = block;
+    return {warps.of_lane(warp_index()) - own, own, warps.of_lane(kWarp - 1)};
+  }
+
+  __device__ __forceinline__ Tallies tally_row() const {
+    const Tallies block = tally_block();
+    if (blocks == 1) return block;
+    if (threadIdx.x == 0) memory.block = block.all;
     cluster_sync(blocks);
     const Tally cluster =
         (lane_index() < blocks ? *in_block(&memory.block, lane_index()) : Tally{}).scanned();
-    return {cluster.of_lane(rank()) - block + before, own, cluster.of_lane(kWarp - 1)};
+    return {cluster.of_lane(rank()) - block.all + block.before, block.own, cluster.of_lane(kWarp - 1)};
   }
 
   // `halvings` says how far below the largest weight the search may stop.
@@ -162,7 +182,7 @@ struct RowSampler {
   }
 
   __device__ __forceinline__ void keep_top_p(double p) {
-    const double whole = cut.value == -INFINITY ? total.sum * unit : kept_mass(tally().row);
+    const double whole = cut.value == -INFINITY ? total.sum * unit : kept_mass(tally_row().all);
     // Even a whole row of logits this light would not fill half of what top-p drops.
     const float halvings = log2f(2 * row.width * unit / float((1 - p) * whole));
     const Crossing crossing = cross([&](float x) { return mass(x); }, halvings, ceil(p * whole));
@@ -176,9 +196,9 @@ struct RowSampler {
   // until visit is true in some lane.
   template <class Visit>
   __device__ __forceinline__ void walk(Tally before, Visit visit) const {
-    for (int first = begin; first < end; first += kWarp) {
+    for (int first = run.begin; first < run.end; first += kWarp) {
       Pack<T> pack[1];
-      row.load(pack, first + lane_index(), 1, end);
+      row.load(pack, first + lane_index(), 1, run.end);
       Tally own;
 #pragma unroll
       for (int i = 0; i < kSize; ++i) count(own, pack[0][i]);
@@ -189,13 +209,25 @@ struct RowSampler {
     }
   }
 
-  __device__ __forceinline__ void draw(const Tallies& tallies, double uniform, int64_t* token) const {
-    const Weight whole = kept_mass(tallies.row);
+  __device__ __forceinline__ void draw(Tallies tallies, double uniform, int64_t* token) {
+    const Weight whole = kept_mass(tallies.all);
     const Weight target = min(static_cast<Weight>(uniform * whole), whole - 1);
     const auto holds_target = [&](Tally from, Tally to) {
       return kept_mass(from) <= target && target < kept_mass(to);
     };
-    if (!holds_target(tallies.before, tallies.before + tallies.own)) return;
+    const auto is_mine = [&] { return holds_target(tallies.before, tallies.before + tallies.own); };
+
+    // One warp would be slow to walk its whole run, so its block shares that run out once more.
+    if (lane_index() == 0 && is_mine()) {
+      memory.before_target = tallies.before;
+      memory.target_run = run;
+    }
+    __syncthreads();
+    if (memory.target_run.end == 0) return;
+    run = memory.target_run.part(warp_index(), warp_count());
+    tallies = tally_block();
+    tallies.before = tallies.before + memory.before_target;
+    if (!is_mine()) return;
     walk(tallies.before, [&](const Pack<T>& pack, int column, Tally before, Tally through) {
       if (!holds_target(before, through)) return false;
 #pragma unroll
@@ -209,7 +241,7 @@ struct RowSampler {
   }
 
   __device__ __forceinline__ void write_probs(const Tallies& tallies, float* probs) const {
-    const float scale = unit / kept_mass(tallies.row);
+    const float scale = unit / kept_mass(tallies.all);
     walk(tallies.before, [&](const Pack<T>& pack, int column, Tally before, Tally) {
 #pragma unroll
       for (int i = 0; i < kSize; ++i) {
@@ -224,7 +256,7 @@ struct RowSampler {
 template <class T>
 __global__ void __launch_bounds__(kMaxThreads)
     sampling_kernel(const __grid_constant__ SamplingArguments call) {
-  await_inputs();
+  await_inputs(call);
   admit_next_kernel();
   const SamplingOptions& options = call.options;
   const int64_t index = blockIdx.x / call.cluster;
@@ -242,15 +274,15 @@ __global__ void __launch_bounds__(kMaxThreads)
       if (top_p < 1) sampler.keep_top_p(top_p);
     }
     sampler.min_p = options.min_p[index];
-    const Tallies tallies = sampler.tally();
-    if (call.cluster > 1) cluster_arrive();
+    const Tallies tallies = sampler.tally_row();
+    if (call.cluster > 1) cluster_release();
     if (call.probs) {
       sampler.write_probs(tallies, call.result.at<float>(index));
     } else {
       sampler.draw(tallies, row_uniform(options, index), call.result.at<int64_t>(index));
     }
   } else {
-    if (call.cluster > 1) cluster_arrive();
+    if (call.cluster > 1) cluster_release();
     const int thread = sampler.rank() * blockDim.x + threadIdx.x;
     if (call.probs) {
       for (int i = thread; i < width; i += call.cluster * blockDim.x) call.result.at<float>(index)[i] = NAN;
@@ -270,11 +302,11 @@ void sample(const Tensor& logits, const Tensor& result, bool probs, const Sampli
   const int64_t rows = logits.shape[0];
   decline_unless(rows < 1 << 27, "there are too many rows");
   const int64_t packs = ceil_div(logits.shape[1] * size_of(logits.dtype), 16);
-  const int wanted_threads = knob("sample_threads", 512);
-  const int64_t useful_blocks = ceil_div(packs, kLoadsInFlight * wanted_threads);
-  const int cluster =
-      knob("sample_cluster", std::min<int64_t>({useful_blocks, gpu.max_cluster(),
-                                                ceil_div<int64_t>(2 * gpu.multiprocessors, rows)}));
+  // As many blocks as make one wave. Each one adds to the cost of the barriers, so the widest has small ones.
+  int cluster = gpu.max_cluster();
+  while (cluster > 1 && (rows * cluster > gpu.multiprocessors || cluster * kMaxThreads > packs)) cluster /= 2;
+  cluster = knob("sample_cluster", cluster);
+  const int wanted_threads = knob("sample_threads", cluster == 8 ? kMaxThreads / 2 : kMaxThreads);
   const unsigned threads = std::min<int64_t>(round_up(packs, kWarp), wanted_threads);
   const Grid grid = {dim3(rows * cluster), dim3(threads), sizeof(SamplingMemory), cluster};
   with_type(logits.dtype, [&]<class T>(T) {

@@ -74,8 +74,9 @@ struct alignas(16) Histogram {
   template <class Entry>
   __device__ __forceinline__ int search(int blocks, Weight& remaining, Entry entry) const {
     Weight even = 0, odd = 0;
-#pragma unroll 8
-    for (int rank = 0; rank < blocks; ++rank) {
+#pragma unroll
+    for (int rank = 0; rank < kMaxCluster; ++rank) {
+      if (rank >= blocks) continue;
       const Histogram& peer = blocks == 1 ? *this : *in_block(this, rank);
       even += entry(peer, 2 * lane_index());
       odd += entry(peer, 2 * lane_index() + 1);

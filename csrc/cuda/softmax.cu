@@ -16,25 +16,24 @@ struct SoftmaxArguments {
   FloatPerRow temperature;
   bool log;
   int cluster;
+  int rows_ahead;
 };
 
-// Stores result(x) for this thread's packs. `out` need not share the row's alignment.
-template <class T, int kPacks, class Result>
+// Stores this thread's packs. `out` need not share the row's alignment.
+template <class T, int kPacks>
 __device__ __forceinline__ void store_row(const LogitRow<T>& row, const Pack<T> (&packs)[kPacks], int first,
-                                          T* out, Result result) {
+                                          T* out) {
   const bool aligned = (reinterpret_cast<uintptr_t>(out) - reinterpret_cast<uintptr_t>(row.start)) % 16 == 0;
 #pragma unroll
   for (int index = 0; index < kPacks; ++index) {
     const int pack = first + index * blockDim.x;
     const int column = row.column(pack);
-    if (column >= row.width) return;
-    const Pack<T> results = Pack<T>::of([&](int i) { return result(packs[index][i]); });
     if (aligned && row.holds_pack(pack)) {
-      results.store(out + column);
-    } else {
+      packs[index].store(out + column);
+    } else if (column < row.width) {
 #pragma unroll
       for (int i = 0; i < kPackSize<T>; ++i) {
-        if (row.holds(column + i)) out[column + i] = static_cast<T>(results[i]);
+        if (row.holds(column + i)) out[column + i] = packs[index].element(i);
       }
     }
   }
@@ -42,7 +41,7 @@ __device__ __forceinline__ void store_row(const LogitRow<T>& row, const Pack<T> 
 
 template <class T, int kPacks>
 __global__ void __launch_bounds__(kMaxThreads) softmax_kernel(const __grid_constant__ SoftmaxArguments call) {
-  await_inputs();
+  await_inputs(call);
   admit_next_kernel();
   const int64_t row_index = int64_t{blockIdx.x / call.cluster} * blockDim.y + threadIdx.y;
   if (row_index >= call.x.shape[0]) return;
@@ -50,28 +49,37 @@ __global__ void __launch_bounds__(kMaxThreads) softmax_kernel(const __grid_const
   const int first = blockIdx.x % call.cluster * blockDim.x * kPacks + threadIdx.x;
   Pack<T> packs[kPacks];
   row.load(packs, first, blockDim.x, row.packs());
+  if (call.rows_ahead && threadIdx.x == 0 && row_index + call.rows_ahead < call.x.shape[0]) {
+    const LogitRow<T> later(call.x, row_index + call.rows_ahead);
+    const int count = min(later.packs() - 2 - first, int(blockDim.x * kPacks));
+    if (count > 0) prefetch(later.start + later.column(first + 1), 16 * count);
+  }
 
   const float temperature = call.temperature[row_index];
   const float rate = over_temperature(kLog2E, temperature);
   Normaliser<float> total;
   total.add(packs, rate);
   total.merge_row(rate, call.cluster, shared_memory<Normaliser<float>::Scratch>());
-  if (call.cluster > 1) cluster_arrive();
+  if (call.cluster > 1) cluster_release();
   if (!(temperature >= 0)) total.sum = NAN;
 
   // The exponentials are taken again: keeping them would halve the bytes that the registers can hold.
-  for (Pack<T>& pack : packs) {
-    for (uint32_t& word : pack.words) forget_origin(word);
-  }
-  T* out = call.out.at<T>(row_index);
+  const auto replace = [&](auto result) {
+#pragma unroll
+    for (Pack<T>& pack : packs) {
+      for (uint32_t& word : pack.words) forget_origin(word);
+      pack = Pack<T>::of([&](int i) { return result(pack[i]); });
+    }
+  };
   if (call.log) {
     const float slope = over_temperature(1, temperature);
     const float log_sum = logf(total.sum);
-    store_row(row, packs, first, out, [&](float x) { return (x - total.max) * slope - log_sum; });
+    replace([&](float x) { return (x - total.max) * slope - log_sum; });
   } else {
     const float inverse_sum = 1 / total.sum;
-    store_row(row, packs, first, out, [&](float x) { return total.weight(x, rate) * inverse_sum; });
+    replace([&](float x) { return total.weight(x, rate) * inverse_sum; });
   }
+  store_row(row, packs, first, call.out.at<T>(row_index));
   if (call.cluster > 1) cluster_wait();
 }
 
@@ -81,13 +89,14 @@ void launch_softmax(SoftmaxArguments call, Stream stream) {
   const int64_t rows = call.x.shape[0];
   const int64_t packs = ceil_div(call.x.shape[1], kPackSize<T>) + !is_packed(call.x);
   const bool few_rows = rows * gpu.max_cluster() <= gpu.multiprocessors;
-  int per_thread = knob("softmax_packs", packs <= 1024 ? 4 : 8);
+  int per_thread = knob("softmax_packs", packs <= 2048 ? 4 : 8);
   if (few_rows && packs <= 2 * kMaxThreads * gpu.max_cluster()) per_thread = 2;
-  const int wanted_threads = knob("softmax_threads", few_rows ? 512 : 256);
+  const int wanted_threads = knob("softmax_threads", few_rows || packs <= 2048 ? 512 : 128);
   call.cluster = std::min<int64_t>(ceil_div(packs, per_thread * wanted_threads),
                                    knob("softmax_cluster", gpu.max_cluster()));
   const int64_t threads = round_up(ceil_div(packs, per_thread * call.cluster), kWarp);
   decline_unless(threads <= kMaxThreads && rows < 1 << 27, "the rows are too wide or too many");
+  call.rows_ahead = ceil_div<int64_t>(knob("softmax_ahead", 0) * 64, packs);
   const unsigned rows_per_block = threads == kWarp ? kNarrowRowsPerBlock : 1;
   const Grid grid = {dim3(ceil_div(rows, rows_per_block) * call.cluster), dim3(threads, rows_per_block),
                      sizeof(Normaliser<float>::Scratch), call.cluster};
@@ -101,7 +110,7 @@ void launch_softmax(SoftmaxArguments call, Stream stream) {
 
 void softmax(const Tensor& x, const Tensor& out, const FloatPerRow& temperature, bool log, Stream stream) {
   check_softmax(x, out, temperature);
-  with_type(x.dtype, [&]<class T>(T) { launch_softmax<T>({x, out, temperature, log, 1}, stream); });
+  with_type(x.dtype, [&]<class T>(T) { launch_softmax<T>({x, out, temperature, log, 1, 0}, stream); });
 }
 
 }  // namespace fastlm::cuda

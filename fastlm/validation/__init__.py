@@ -40,9 +40,10 @@ def run_checks() -> Iterator[CheckResult]:
         device = "cpu" if "cpu" in backends.load(name).DEVICE_TYPES else "cuda"
         for operation, cases in CASES.items():
             for case in cases:
-                if name in case.backends:
-                    for dtype in backends.KERNEL_DTYPES:
-                        yield _run(operation, case, Trial(name, device, dtype))
+                for dtype in backends.KERNEL_DTYPES:
+                    trial = Trial(name, device, dtype)
+                    if name in case.backends or ("hopper" in case.backends and trial.on_hopper):
+                        yield _run(operation, case, trial)
 
 
 def _run(operation: str, case: Case, trial: Trial) -> CheckResult:

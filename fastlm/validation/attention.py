@@ -14,7 +14,7 @@ from fastlm.options import AttentionOptions
 from fastlm.reference.attention import dropout_keeps
 from fastlm.validation import formulas
 from fastlm.validation.accuracy import Mismatch, assert_accurate
-from fastlm.validation.trial import ALL, NATIVE, NOT_CUDA, TRITON, Trial, case, restride
+from fastlm.validation.trial import ALL, NATIVE, NOT_CUDA, TILED, TRITON, Trial, case, restride
 
 
 def check_dense(
@@ -228,10 +228,11 @@ _DOCUMENTS = [(70, 70), (0, 5), (1, 130), (9, 4), (3, 0), (33, 40)]
 
 CASES = {
     "attention": [
-        case("plain", NOT_CUDA, check_dense, 1, (2, 2), (70, 150), 64),
-        case("causal", NOT_CUDA, check_dense, 1, (2, 1), (150, 150), 128, causal=True, layout="heads inside"),
-        case("window", NOT_CUDA, check_dense, 1, (2, 2), (140, 200), 32, window=(37, 5), lse=True),
+        case("plain", TILED, check_dense, 1, (2, 2), (70, 150), 64),
+        case("causal", TILED, check_dense, 1, (2, 1), (150, 150), 128, causal=True, layout="heads inside"),
+        case("window", TILED, check_dense, 1, (2, 2), (140, 200), 32, window=(37, 5), lse=True),
         case("padding", NOT_CUDA, check_dense, 2, (2, 1), (70, 140), 80, padding=True, layout="unaligned"),
+        case("aligned padding", TILED, check_dense, 2, (2, 1), (40, 400), 72, padding=True, causal=True),
         case("mask", NOT_CUDA, check_dense, 1, (2, 2), (90, 150), 40, mask=(1, 1, 90, 150), value_size=24),
         case("bias", NOT_CUDA, check_dense, 2, (2, 1), (33, 70), 16, bias=(1, 2, 33, 70), scale=-0.3),
         case("more queries than keys", NOT_CUDA, check_dense, 1, (2, 2), (90, 20), 1, causal=True, lse=True),
@@ -265,7 +266,7 @@ CASES = {
         ),
     ],
     "varlen_attention": [
-        case("causal", NOT_CUDA, check_packed, (2, 1), _DOCUMENTS, 64, causal=True),
+        case("causal", TILED, check_packed, (2, 1), _DOCUMENTS, 64, causal=True),
         case(
             "every option",
             TRITON,

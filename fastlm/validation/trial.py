@@ -14,6 +14,8 @@ ALL = ("cpu", "triton", "cuda")
 NOT_CUDA = ("cpu", "triton")
 TRITON = ("triton",)
 NATIVE = ("cpu", "cuda")
+# "hopper" is the CUDA back end on that card, in half precision and with no gradient.
+TILED = ("cpu", "triton", "hopper")
 
 _DIFFERENTIATING = ("reference", "triton")
 
@@ -24,6 +26,12 @@ class Trial:
         self.device = torch.device(device)
         self.dtype = dtype
         self.generator = torch.Generator(self.device).manual_seed(seed)
+
+    @property
+    def on_hopper(self) -> bool:
+        """Whether the CUDA back end has its kernel for many queries. On the CPU it is emulated, as Hopper."""
+        hopper = self.device.type == "cpu" or torch.cuda.get_device_capability(self.device) == (9, 0)
+        return self.backend == "cuda" and self.dtype != torch.float32 and hopper
 
     def normal(self, *shape: int, dtype: torch.dtype | None = None, scale: float = 1.0) -> Tensor:
         values = torch.randn(shape, generator=self.generator, device=self.device)

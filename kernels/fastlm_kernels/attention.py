@@ -1,8 +1,8 @@
 """Attention, forward, with every option and layout.
 
-A program owns a tile of one head's queries and walks over the keys with a running softmax, first the tiles that
-need no mask and then those that do. The tensor cores bound it. When there are too few queries to fill the
-card, the keys are split over several programs and a second kernel merges them.
+A program owns a tile of one head's queries and walks over the keys with a running softmax, first the tiles
+that need no mask and then those that do. The tensor cores bound it. When there are too few queries to fill
+the card, the keys are split over several programs and a second kernel merges them.
 """
 
 from typing import Any, NamedTuple
@@ -12,9 +12,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastlm_kernels.attention_plan import make_plan, start_walk, survey, tile_start
+from fastlm_kernels.attention_plan import count_tiles, make_plan, start_walk, survey, tile_start
 from fastlm_kernels.attention_problem import Problem, count_programs, describe, view
-from fastlm_kernels.attention_tables import Tiles, choose, describe_for_tma, fits
+from fastlm_kernels.attention_tables import Tiles, describe_for_tma, head_fits, launch_fitting
 from fastlm_kernels.attention_tiles import (
     address,
     dropout_keeps,
@@ -31,9 +31,7 @@ from fastlm_kernels.attention_tiles import (
 from fastlm_kernels.launch import card, on_device
 from fastlm_kernels.maths import INFINITY, LARGEST, LOG2_E
 
-MAX_HEAD_SIZE = 512
 MIN_SPLIT_KEYS = 512
-EXPERIMENT = {"maxnreg": None}
 
 
 class RowStats(NamedTuple):
@@ -85,8 +83,7 @@ def _finish(problem, out, lse, stats, sequence, head, queries, values, largest, 
     if lse is not None:
         tl.store(lse + offsets, top + tl.log(total), mask=inside)
     if stats is not None:
-        if problem.FMA:
-            largest = largest * exponent_rate(problem) + tl.log2(total) + rise * LOG2_E
+        # A visible NaN has made `largest` +inf, which must not pass for an empty row.
         largest = tl.where(total == total, largest, total)
         tl.store(stats.largest + offsets, tl.where(empty, INFINITY, largest), mask=inside)
         tl.store(stats.log_sum + offsets, tl.where(empty, 0.0, tl.log2(total) + rise * LOG2_E), mask=inside)
@@ -94,7 +91,7 @@ def _finish(problem, out, lse, stats, sequence, head, queries, values, largest, 
 
 @triton.jit
 def _partial_rows(problem, partials, sequence, head, queries, split):
-    """`partials` is [splits, B * H, Lq, VALUE_WIDTH + 2]: the values, then the largest score and the total."""
+    """`partials` is [splits, B * H, Lq, VALUE_WIDTH + 2]: the values, the largest score and the total."""
     return address(partials, split, sequence.batch * problem.heads + head, sequence.query_start + queries, 0)
 
 
@@ -127,7 +124,7 @@ def attention_kernel(
 
     for MASKED in tl.static_range(2):
         begin = 0
-        end = walk.masked_count if MASKED else walk.whole_count
+        end = count_tiles(walk, MASKED)
         if partials is not None:
             share = tl.cdiv(end, tl.num_programs(1))
             begin = tl.program_id(1) * share
@@ -146,10 +143,7 @@ def attention_kernel(
             )
             raised = tl.maximum(largest, tl.max(scores, 1))
             shrink = tl.exp2((largest - raised) * rate)
-            if problem.FMA:
-                weights = tl.exp2(scores * rate - (raised * rate)[:, None])
-            else:
-                weights = tl.exp2((scores - raised[:, None]) * rate)
+            weights = tl.exp2((scores - raised[:, None]) * rate)
             largest = raised
             total = total * shrink + tl.sum(weights, 1)
             if problem.dropout is not None:
@@ -157,8 +151,8 @@ def attention_kernel(
                     dropout_keeps(problem, sequence, head, first_query, first, OWN, STEP), weights, 0.0
                 )
             v = load_keys(
-                problem, problem.v, v_descriptor if problem.NO_PADDING or not MASKED else None, sequence, key_head, first,
-                present if MASKED else None, STEP, problem.VALUE_SIZE, problem.VALUE_WIDTH,
+                problem, problem.v, v_descriptor if problem.NO_PADDING or not MASKED else None,
+                sequence, key_head, first, present if MASKED else None, STEP, problem.VALUE_SIZE, problem.VALUE_WIDTH,
             )  # fmt: skip
             values = tl.dot(
                 weights.to(v.dtype), v, values * shrink[:, None], input_precision=problem.PRECISION
@@ -207,15 +201,10 @@ def attention(
     q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor | None, options: Any, saved: list[Any] | None
 ) -> None:
     """Raises NotImplementedError, before it writes anything, for a head that is too large for the card."""
-    if max(q.shape[3], v.shape[3]) > MAX_HEAD_SIZE:
-        raise NotImplementedError(f"it serves head sizes up to {MAX_HEAD_SIZE}")
     with on_device(q):
         problem = describe(q, k, v, options)
-        tiles = choose("forward", problem)
-        if not fits("forward", problem, tiles) or not (
-            saved is None or fits("keys", problem, choose("keys", problem))
-        ):
-            raise NotImplementedError("a head of this size does not fit this card's shared memory")
+        if not head_fits(problem, training=saved is not None):
+            raise NotImplementedError("the head is too large for this card's shared memory")
         surveyed = survey(problem)
         if surveyed is not None:
             problem = problem._replace(key_mask=surveyed.seen_keys)
@@ -225,23 +214,22 @@ def attention(
             saved += [stats, surveyed]
         outputs = (view(out), lse, stats)
 
-        programs = count_programs(problem, problem.heads, problem.queries, tiles.own)
-        splits = _count_splits(problem, programs, tiles)
-        partials = None
-        if splits > 1:
-            shape = (splits, q.shape[0] * problem.heads, problem.queries, problem.VALUE_WIDTH.value + 2)
-            partials = view(q.new_empty(shape, dtype=torch.float32))
-        attention_kernel[programs, splits](
-            problem,
-            *outputs,
-            make_plan(problem, surveyed, tiles),
-            partials,
-            *describe_for_tma(tiles, problem, problem.k, problem.v),
-            tiles.own,
-            tiles.step,
-            num_warps=tiles.warps,
-            num_stages=tiles.stages,
-            **({"maxnreg": EXPERIMENT["maxnreg"]} if EXPERIMENT["maxnreg"] else {}),
-        )
-        if partials is not None:
-            attention_merge_kernel[programs,](problem, *outputs, partials, splits, tiles.own)
+        def launch(tiles: Tiles) -> None:
+            programs = count_programs(problem, problem.heads, problem.queries, tiles.own)
+            splits = _count_splits(problem, programs, tiles)
+            partials = None
+            if splits > 1:
+                shape = (splits, q.shape[0] * problem.heads, problem.queries, problem.VALUE_WIDTH.value + 2)
+                partials = view(q.new_empty(shape, dtype=torch.float32))
+            attention_kernel[programs, splits](
+                problem,
+                *outputs,
+                make_plan(problem, surveyed, tiles),
+                partials,
+                *describe_for_tma("forward", problem, tiles),
+                **tiles.launch_options(),
+            )
+            if partials is not None:
+                attention_merge_kernel[programs,](problem, *outputs, partials, splits, tiles.own)
+
+        launch_fitting("forward", problem, launch)

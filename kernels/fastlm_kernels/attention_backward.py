@@ -7,6 +7,7 @@ and the result is the same from run to run. The tensor cores bound them.
 import math
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -15,14 +16,16 @@ from fastlm_kernels.attention_plan import (
     CELL,
     HIDDEN,
     Survey,
+    count_tiles,
     make_plan,
+    mask_all_if,
     place,
     start_walk,
     tile_start,
     window_walk,
 )
 from fastlm_kernels.attention_problem import Problem, count_programs, describe, rows_view, view
-from fastlm_kernels.attention_tables import choose, describe_for_tma
+from fastlm_kernels.attention_tables import Tiles, choose, describe_for_tma, launch_fitting
 from fastlm_kernels.attention_tiles import (
     Sequence,
     address,
@@ -39,13 +42,20 @@ from fastlm_kernels.attention_tiles import (
 from fastlm_kernels.launch import ceil_div, on_device
 from fastlm_kernels.maths import INFINITY
 
+# Up to this, largest * rate + log_sum is within 1e-4, which half precision cannot see.
+MERGE_LIMIT = tl.constexpr(1024.0)
+
 
 class RowTerms(NamedTuple):
-    """The forward pass's RowStats, and one more number for each query."""
+    """The forward pass's RowStats, and what the first kernel works out for the others."""
 
     largest: Tensor
     log_sum: Tensor
-    delta: Tensor  # written by the first kernel, and read by the others
+    delta: Tensor
+    # Whole tiles take largest * rate + log_sum as one number, which frees registers that the keys' kernel is
+    # short of (12% faster). A head whose scores are too large for that walks all its tiles as masked.
+    merged: Tensor | None
+    too_large: Tensor | None  # [sequences, H]
 
 
 class QueryRows(NamedTuple):
@@ -55,7 +65,13 @@ class QueryRows(NamedTuple):
     grad_out: Any
     largest: Any
     log_sum: Any
+    merged: Any
     delta: Any
+
+
+@triton.jit
+def _load_term(term, offsets, inside, other, MASKED: tl.constexpr):
+    return tl.load(term + offsets, mask=inside, other=other) if MASKED else tl.load(term + offsets)
 
 
 @triton.jit
@@ -65,15 +81,11 @@ def _load_queries(
     """A row that sees no key is loaded as 0, so that NaN in padding stays out of the keys' gradients."""
     queries = first + tl.arange(0, ROWS)
     offsets = row_offsets(problem, sequence, head, queries)
-    if MASKED:
-        inside = queries < sequence.queries
-        largest = tl.load(terms.largest + offsets, mask=inside, other=INFINITY)
-        log_sum = tl.load(terms.log_sum + offsets, mask=inside, other=0.0)
-        delta = tl.load(terms.delta + offsets, mask=inside, other=0.0)
-    else:
-        largest = tl.load(terms.largest + offsets)
-        log_sum = tl.load(terms.log_sum + offsets)
-        delta = tl.load(terms.delta + offsets)
+    inside = queries < sequence.queries
+    largest = _load_term(terms.largest, offsets, inside, INFINITY, MASKED)
+    log_sum = _load_term(terms.log_sum, offsets, inside, 0.0, MASKED)
+    delta = _load_term(terms.delta, offsets, inside, 0.0, MASKED)
+    merged = log_sum if terms.merged is None or MASKED else tl.load(terms.merged + offsets)
     first += sequence.query_start
     q = load_rows(
         problem.q, descriptors[0], sequence.batch, head, first,
@@ -83,52 +95,27 @@ def _load_queries(
         problem.grad_out, descriptors[1], sequence.batch, head, first,
         largest != INFINITY if MASKED else None, ROWS, problem.VALUE_SIZE, problem.VALUE_WIDTH,
     )  # fmt: skip
-    return QueryRows(q, grad_out, largest, log_sum, delta)
+    return QueryRows(q, grad_out, largest, log_sum, merged, delta)
 
 
 @triton.jit
 def _load_keys_and_values(problem, descriptors, sequence, key_head, first, present, ROWS: tl.constexpr):
     k = load_keys(
-        problem,
-        problem.k,
-        descriptors[0],
-        sequence,
-        key_head,
-        first,
-        present,
-        ROWS,
-        problem.KEY_SIZE,
-        problem.KEY_WIDTH,
-    )
+        problem, problem.k, descriptors[0], sequence, key_head, first,
+        present, ROWS, problem.KEY_SIZE, problem.KEY_WIDTH,
+    )  # fmt: skip
     v = load_keys(
-        problem,
-        problem.v,
-        descriptors[1],
-        sequence,
-        key_head,
-        first,
-        present,
-        ROWS,
-        problem.VALUE_SIZE,
-        problem.VALUE_WIDTH,
-    )
+        problem, problem.v, descriptors[1], sequence, key_head, first,
+        present, ROWS, problem.VALUE_SIZE, problem.VALUE_WIDTH,
+    )  # fmt: skip
     return k, v
 
 
 @triton.jit
 def _tile_gradients(
-    problem,
-    sequence,
-    head,
-    rows,
-    k,
-    v,
-    first_query,
-    first_key,
-    present,
-    MASKED: tl.constexpr,
-    QUERY_AXIS: tl.constexpr,
-):
+    problem, terms, sequence, head, rows, k, v, first_query, first_key, present,
+    MASKED: tl.constexpr, QUERY_AXIS: tl.constexpr,
+):  # fmt: skip
     """A tile's weights after dropout, its scores' gradients, and the softcap's derivative.
 
     The tile is [queries, keys] if QUERY_AXIS is 0, and its transpose if that is 1.
@@ -144,10 +131,11 @@ def _tile_gradients(
         grad_weights = tl.dot(v, rows.grad_out.T, input_precision=problem.PRECISION)
     present = tl.expand_dims(present, QUERY_AXIS)
     scores, slope = score_tile(problem, sequence, head, products, queries, keys, present, MASKED)
-    exponents = (scores - tl.expand_dims(rows.largest, KEY_AXIS)) * exponent_rate(problem)
-    weights = tl.exp2(exponents - tl.expand_dims(rows.log_sum, KEY_AXIS))
-    if problem.FMA:
-        weights = tl.exp2(scores * exponent_rate(problem) - tl.expand_dims(rows.largest, KEY_AXIS))
+    if terms.merged is None or MASKED:
+        exponents = (scores - tl.expand_dims(rows.largest, KEY_AXIS)) * exponent_rate(problem)
+        weights = tl.exp2(exponents - tl.expand_dims(rows.log_sum, KEY_AXIS))
+    else:
+        weights = tl.exp2(scores * exponent_rate(problem) - tl.expand_dims(rows.merged, KEY_AXIS))
     kept_weights = weights
     if problem.dropout is not None:
         keeps = dropout_keeps(problem, sequence, head, first_query, first_key, rows.q.shape[0], k.shape[0])
@@ -183,20 +171,26 @@ def attention_queries_kernel(
     if grad_lse is not None:
         delta -= tl.load(grad_lse + offsets, mask=inside, other=0.0)
     tl.store(terms.delta + offsets, delta, mask=inside)
-    rows = QueryRows(rows.q, rows.grad_out, rows.largest, rows.log_sum, delta)
+    merged = rows.largest * exponent_rate(problem) + rows.log_sum
+    rows = QueryRows(rows.q, rows.grad_out, rows.largest, rows.log_sum, merged, delta)
 
     walk = start_walk(problem, plan, sequence, head, first_query, OWN, STEP, False)
+    if terms.merged is not None:
+        tl.store(terms.merged + offsets, merged, mask=inside)
+        too_large = tl.max(tl.where(rows.largest == INFINITY, 0.0, tl.abs(merged))) > MERGE_LIMIT
+        tl.store(terms.too_large + sequence.index * problem.heads + head, 1, mask=too_large)
+        walk = mask_all_if(walk, too_large)
     gradient = tl.zeros([OWN, problem.KEY_WIDTH], tl.float32)
     for MASKED in tl.static_range(2):
-        for index in range(walk.masked_count if MASKED else walk.whole_count):
+        for index in range(count_tiles(walk, MASKED)):
             first = tile_start(plan, walk, index, STEP, MASKED)
             present = keys_present(problem, sequence, head, first + tl.arange(0, STEP))
             k, v = _load_keys_and_values(
-                problem, (k_descriptor, v_descriptor) if problem.NO_PADDING or not MASKED else (None, None), sequence, head // problem.group, first,
-                present if MASKED else None, STEP,
+                problem, (k_descriptor, v_descriptor) if problem.NO_PADDING or not MASKED else (None, None),
+                sequence, head // problem.group, first, present if MASKED else None, STEP,
             )  # fmt: skip
             _, grad_scores, slope = _tile_gradients(
-                problem, sequence, head, rows, k, v, first_query, first, present, MASKED, 0
+                problem, terms, sequence, head, rows, k, v, first_query, first, present, MASKED, 0
             )
             gradient = tl.dot(
                 (grad_scores * slope).to(k.dtype), k, gradient, input_precision=problem.PRECISION
@@ -216,26 +210,26 @@ def attention_keys_kernel(
     inside = keys < sequence.keys
     key_gradient = tl.zeros([OWN, problem.KEY_WIDTH], tl.float32)
     value_gradient = tl.zeros([OWN, problem.VALUE_WIDTH], tl.float32)
+    # NaN in a key that nobody sees spoils only that key's own gradients, which are cleared at the end.
+    k, v = _load_keys_and_values(problem, (None, None), sequence, key_head, first_key, inside, OWN)
+    seen = tl.zeros([OWN], tl.int1)
     for member in range(problem.group):
         head = key_head * problem.group + member
         present = keys_present(problem, sequence, head, keys)
-        k, v = _load_keys_and_values(problem, (None, None), sequence, key_head, first_key, present, OWN)
+        seen |= present
         walk = start_walk(problem, plan, sequence, head, first_key, OWN, STEP, True)
+        if terms.merged is not None:
+            walk = mask_all_if(walk, tl.load(terms.too_large + sequence.index * problem.heads + head) != 0)
         for MASKED in tl.static_range(2):
-            for index in range(walk.masked_count if MASKED else walk.whole_count):
+            for index in range(count_tiles(walk, MASKED)):
                 first = tile_start(plan, walk, index, STEP, MASKED)
                 rows = _load_queries(
-                    problem,
-                    terms,
+                    problem, terms,
                     (q_descriptor, grad_descriptor) if problem.NO_PADDING or not MASKED else (None, None),
-                    sequence,
-                    head,
-                    first,
-                    STEP,
-                    MASKED,
-                )
+                    sequence, head, first, STEP, MASKED,
+                )  # fmt: skip
                 weights, grad_scores, slope = _tile_gradients(
-                    problem, sequence, head, rows, k, v, first, first_key, present, MASKED, 1
+                    problem, terms, sequence, head, rows, k, v, first, first_key, present, MASKED, 1
                 )
                 value_gradient = tl.dot(
                     weights.to(v.dtype), rows.grad_out, value_gradient, input_precision=problem.PRECISION
@@ -243,6 +237,9 @@ def attention_keys_kernel(
                 key_gradient = tl.dot(
                     (grad_scores * slope).to(k.dtype), rows.q, key_gradient, input_precision=problem.PRECISION
                 )
+    if not problem.NO_PADDING:
+        key_gradient = tl.where(seen[:, None], key_gradient, 0.0)
+        value_gradient = tl.where(seen[:, None], value_gradient, 0.0)
     keys += sequence.key_start
     store_rows(grad_k, sequence.batch, key_head, keys, inside, key_gradient * problem.scale, problem.KEY_SIZE)
     store_rows(grad_v, sequence.batch, key_head, keys, inside, value_gradient, problem.VALUE_SIZE)
@@ -250,16 +247,9 @@ def attention_keys_kernel(
 
 @triton.jit
 def attention_bias_kernel(
-    problem,
-    terms,
-    cells,
-    grad_bias,
-    tiles,
-    repeats,
-    TILE: tl.constexpr,
-    ONE_ROW: tl.constexpr,
-    ONE_COLUMN: tl.constexpr,
-):
+    problem, terms, cells, grad_bias, tiles, repeats,
+    TILE: tl.constexpr, ONE_ROW: tl.constexpr, ONE_COLUMN: tl.constexpr,
+):  # fmt: skip
     """A program owns a tile of the bias, and sums over all that it is broadcast to.
 
     `tiles` counts the bias's tiles in its four dimensions, and `repeats` the tiles that each stands for.
@@ -276,14 +266,14 @@ def attention_bias_kernel(
         walk = window_walk(problem, sequence, first_query, TILE, TILE, False)
         step = first_key // TILE - walk.begin
         kind = tl.load(address(cells, sequence.batch, head, first_query // CELL, first_key // CELL))
-        if (kind != HIDDEN) & (step >= 0) & (step < walk.whole_count + walk.masked_count):
+        if (kind != HIDDEN) & (step >= 0) & (step < walk.count):
             rows = _load_queries(problem, terms, (None, None), sequence, head, first_query, TILE, True)
             present = keys_present(problem, sequence, head, first_key + tl.arange(0, TILE))
             k, v = _load_keys_and_values(
                 problem, (None, None), sequence, head // problem.group, first_key, present, TILE
             )
             gradient += _tile_gradients(
-                problem, sequence, head, rows, k, v, first_query, first_key, present, True, 0
+                problem, terms, sequence, head, rows, k, v, first_query, first_key, present, True, 0
             )[1]
 
     if ONE_ROW:
@@ -335,38 +325,39 @@ def attention_backward(
         problem = describe(q, k, v, options, grad_out)
         if surveyed is not None:
             problem = problem._replace(key_mask=surveyed.seen_keys)
-        terms = RowTerms(*stats, delta)
+        merged = too_large = None
+        if q.dtype != torch.float32:
+            merged = torch.empty_like(delta)
+            too_large = delta.new_zeros((problem.sequences, problem.heads), dtype=torch.int32)
+        terms = RowTerms(stats.largest, stats.log_sum, delta, merged, too_large)
 
-        tiles = choose("queries", problem)
-        attention_queries_kernel[count_programs(problem, problem.heads, problem.queries, tiles.own),](
-            problem,
-            terms,
-            rows_view(out),
-            grad_lse,
-            view(grad_q),
-            make_plan(problem, surveyed, tiles),
-            *describe_for_tma(tiles, problem, problem.k, problem.v),
-            tiles.own,
-            tiles.step,
-            num_warps=tiles.warps,
-            num_stages=tiles.stages,
-        )
-        if not problem.keys:
+        def launch_queries(tiles: Tiles) -> None:
+            attention_queries_kernel[count_programs(problem, problem.heads, problem.queries, tiles.own),](
+                problem,
+                terms,
+                rows_view(out),
+                grad_lse,
+                view(grad_q),
+                make_plan(problem, surveyed, tiles),
+                *describe_for_tma("queries", problem, tiles),
+                **tiles.launch_options(),
+            )
+
+        def launch_keys(tiles: Tiles) -> None:
+            attention_keys_kernel[count_programs(problem, k.shape[1], problem.keys, tiles.own),](
+                problem,
+                terms,
+                view(grad_k),
+                view(grad_v),
+                make_plan(problem, surveyed, tiles, of_keys=True),
+                *describe_for_tma("keys", problem, tiles),
+                **tiles.launch_options(),
+            )
+
+        launch_fitting("queries", problem, launch_queries)
+        if problem.keys:
+            launch_fitting("keys", problem, launch_keys)
             if grad_bias is not None:
-                grad_bias.zero_()
-            return
-        tiles = choose("keys", problem)
-        attention_keys_kernel[count_programs(problem, k.shape[1], problem.keys, tiles.own),](
-            problem,
-            terms,
-            view(grad_k),
-            view(grad_v),
-            make_plan(problem, surveyed, tiles, of_keys=True),
-            *describe_for_tma(tiles, problem, problem.q, problem.grad_out),
-            tiles.own,
-            tiles.step,
-            num_warps=tiles.warps,
-            num_stages=tiles.stages,
-        )
-        if grad_bias is not None:
-            _bias_gradient(problem, terms, surveyed, grad_bias)
+                _bias_gradient(problem, terms, surveyed, grad_bias)
+        elif grad_bias is not None:
+            grad_bias.zero_()

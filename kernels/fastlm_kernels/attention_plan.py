@@ -22,6 +22,8 @@ CELL = tl.constexpr(64)
 HIDDEN = tl.constexpr(0)
 PARTIAL = tl.constexpr(1)
 WHOLE = tl.constexpr(2)
+HEADER = tl.constexpr(4)  # a plan's row holds a Walk's four numbers, and then its list
+PLAN_CHUNK = tl.constexpr(64)
 
 
 class Survey(NamedTuple):
@@ -30,12 +32,17 @@ class Survey(NamedTuple):
 
 
 class Walk(NamedTuple):
-    """A program's tiles. From a window, the whole ones lie between two runs of masked ones."""
+    """The tiles that a program sees, in order: masked ones, one run of whole ones, and masked ones again.
 
-    begin: Any
-    whole_begin: Any
-    whole_count: Any
-    masked_count: Any
+    Whole tiles outside that run count as masked. Loads of a run can be issued far ahead, and those of a list
+    cannot.
+    """
+
+    begin: Any  # the first tile or, with a plan, the list of all
+    count: Any
+    before_run: Any
+    run_begin: Any
+    run_length: Any
 
 
 @triton.jit
@@ -56,35 +63,44 @@ def window_walk(problem, sequence, first, OWN: tl.constexpr, STEP: tl.constexpr,
         whole_to = tl.minimum(tl.maximum(first_position + after + 1, 0), length)
     begin = seen_from // STEP
     end = tl.where((seen_to > seen_from) & (first < own_length), (seen_to + STEP - 1) // STEP, begin)
-    whole_begin = tl.minimum((whole_from + STEP - 1) // STEP, end)
-    whole_count = tl.maximum(tl.minimum(whole_to // STEP, end) - whole_begin, 0)
-    return Walk(begin, whole_begin, whole_count, end - begin - whole_count)
+    run_begin = tl.minimum((whole_from + STEP - 1) // STEP, end)
+    run_length = tl.maximum(tl.minimum(whole_to // STEP, end) - run_begin, 0)
+    return Walk(begin, end - begin, run_begin - begin, run_begin, run_length)
 
 
 @triton.jit
 def start_walk(
     problem, plan, sequence, head, first, OWN: tl.constexpr, STEP: tl.constexpr, OF_KEYS: tl.constexpr
 ):
-    """A planned walk's `begin` and `whole_begin` point into its list."""
     if plan is None:
         walk = window_walk(problem, sequence, first, OWN, STEP, OF_KEYS)
     else:
-        entries = address(plan, sequence.batch, head, first // OWN, 0)
-        steps = ((problem.queries if OF_KEYS else problem.keys) + STEP - 1) // STEP
-        walk = Walk(entries + 1 + steps, entries + 2, tl.load(entries), tl.load(entries + 1))
+        row = address(plan, sequence.batch, head, first // OWN, 0)
+        walk = Walk(row + HEADER, tl.load(row), tl.load(row + 1), tl.load(row + 2), tl.load(row + 3))
     return walk
+
+
+@triton.jit
+def mask_all_if(walk, condition):
+    return Walk(
+        walk.begin, walk.count, walk.before_run, walk.run_begin, tl.where(condition, 0, walk.run_length)
+    )
+
+
+@triton.jit
+def count_tiles(walk, MASKED: tl.constexpr):
+    return walk.count - walk.run_length if MASKED else walk.run_length
 
 
 @triton.jit
 def tile_start(plan, walk, index, STEP: tl.constexpr, MASKED: tl.constexpr):
     """The first row of the walk's whole, or masked, tile number `index`."""
-    if plan is not None:
-        tile = tl.load(walk.begin - index if MASKED else walk.whole_begin + index)
-    elif MASKED:
-        tile = walk.begin + index
-        tile = tl.where(tile < walk.whole_begin, tile, tile + walk.whole_count)
+    if MASKED:
+        tile = walk.begin + tl.where(index < walk.before_run, index, index + walk.run_length)
+        if plan is not None:
+            tile = tl.load(tile)
     else:
-        tile = walk.whole_begin + index
+        tile = walk.run_begin + index
     return tile * STEP
 
 
@@ -150,21 +166,20 @@ def survey(problem: Problem) -> Survey | None:
 def _plan_kernel(
     problem, cells, plan, heads, tiles, OWN: tl.constexpr, STEP: tl.constexpr, OF_KEYS: tl.constexpr
 ):
-    """A list holds two counts, then the whole tiles from its front and the masked ones from its back."""
+    """A program lists the tiles of one walk, and finds the longest run of whole ones."""
     batch, head, tile, _ = place(tl.program_id(0), (0, heads, tiles, 1))
     sequence = Sequence(batch, batch.to(tl.int64), 0, 0, problem.queries, problem.keys)
     walk = window_walk(problem, sequence, tile * OWN, OWN, STEP, OF_KEYS)
     own_length = problem.keys if OF_KEYS else problem.queries
     length = problem.queries if OF_KEYS else problem.keys
     entries = address(plan, sequence.batch, head, tile, 0)
-    last_entry = entries + 1 + (length + STEP - 1) // STEP
-    end = walk.begin + walk.whole_count + walk.masked_count
-    whole_count = 0
-    masked_count = 0
-    for first in range(walk.begin, end, 128):
-        steps = first + tl.arange(0, 128)
+    end = walk.begin + walk.count
+    count, before_run, run_begin, run_length = 0, 0, 0, 0
+    last_break = walk.begin - 1
+    for first in range(walk.begin, end, PLAN_CHUNK):
+        steps = first + tl.arange(0, PLAN_CHUNK)
         seen = steps < 0
-        whole = (steps >= walk.whole_begin) & (steps < walk.whole_begin + walk.whole_count)
+        whole = (steps >= walk.run_begin) & (steps < walk.run_begin + walk.run_length)
         for own_offset in tl.static_range(0, OWN, CELL):
             for offset in tl.static_range(0, STEP, CELL):
                 own_cell = tl.minimum(tile * OWN + own_offset, own_length - 1) // CELL
@@ -175,13 +190,25 @@ def _plan_kernel(
                     kinds = tl.load(address(cells, sequence.batch, head, own_cell, other_cells))
                 seen |= kinds != HIDDEN
                 whole &= kinds == WHOLE
-        masked = seen & ~whole & (steps < end)
-        tl.store(entries + 1 + whole_count + tl.cumsum(whole.to(tl.int32)), steps, mask=whole)
-        tl.store(last_entry + 1 - masked_count - tl.cumsum(masked.to(tl.int32)), steps, mask=masked)
-        whole_count += tl.sum(whole.to(tl.int32))
-        masked_count += tl.sum(masked.to(tl.int32))
-    tl.store(entries, whole_count)
-    tl.store(entries + 1, masked_count)
+        seen &= steps < end
+        through = count + tl.cumsum(seen.to(tl.int32))
+        tl.store(entries + HEADER + through - 1, steps, mask=seen)
+        count = tl.max(through)
+
+        # For each tile, the last one up to it that is not whole.
+        breaks = tl.max(
+            tl.where(~whole[None, :] & (steps[None, :] <= steps[:, None]), steps[None, :], last_break), 1
+        )
+        last_break = tl.max(breaks)
+        longest = tl.max(steps - breaks)
+        if longest > run_length:
+            run_length = longest
+            run_begin = tl.max(tl.where(steps - breaks == longest, breaks + 1, 0))
+            before_run = tl.max(tl.where(steps - breaks == longest, through - longest, 0))
+    tl.store(entries, count)
+    tl.store(entries + 1, before_run)
+    tl.store(entries + 2, run_begin)
+    tl.store(entries + 3, run_length)
 
 
 def make_plan(problem: Problem, surveyed: Survey | None, tiles: Tiles, of_keys: bool = False) -> View | None:
@@ -190,11 +217,9 @@ def make_plan(problem: Problem, surveyed: Survey | None, tiles: Tiles, of_keys: 
     batch, heads = surveyed.cells.shape[:2]
     own_length, length = (problem.keys, problem.queries) if of_keys else (problem.queries, problem.keys)
     count = ceil_div(own_length, tiles.own)
-    plan = view(
-        surveyed.cells.new_empty((batch, heads, count, 2 + ceil_div(length, tiles.step)), dtype=torch.int32)
-    )
-    grid = (batch * heads * count,)
-    _plan_kernel[grid](
-        problem, view(surveyed.cells), plan, heads, count, tiles.own, tiles.step, of_keys, num_warps=1
+    shape = (batch, heads, count, HEADER.value + ceil_div(length, tiles.step))
+    plan = view(surveyed.cells.new_empty(shape, dtype=torch.int32))
+    _plan_kernel[batch * heads * count,](
+        problem, view(surveyed.cells), plan, heads, count, tiles.own, tiles.step, of_keys
     )
     return plan

@@ -1,14 +1,14 @@
 """One attention call as its kernels receive it. An option that is None compiles to nothing."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from fastlm_kernels.launch import ceil_div, next_power_of_2
+from fastlm_kernels.launch import INTERPRETED, ceil_div, next_power_of_2
 
-EXPERIMENT = {"FMA": False}
 OPEN = 1 << 30  # a side of the window that hides nothing
 
 # A tile's rows are addressed in 32 bits from its first one.
@@ -23,6 +23,9 @@ class View(NamedTuple):
     head: int
     row: int
     column: int
+    # The first three strides count this many elements. Triton only notices multiples of 16, and would read a
+    # head of 40 or 72 element by element.
+    UNIT: tl.constexpr
 
 
 class Packing(NamedTuple):
@@ -77,18 +80,57 @@ class Problem(NamedTuple):
     LATE_SCALE: tl.constexpr
     # Every key is seen and every query sees one, so no row of the tensors needs to be kept out of a tile.
     NO_PADDING: tl.constexpr
-    FMA: tl.constexpr
+    # The sequences share a bias, so those of one head run together while it is in L2.
+    SHARED_BIAS: tl.constexpr
     PRECISION: tl.constexpr
 
 
+_UNITS = {unit: tl.constexpr(unit) for unit in (1, 4, 8)}
+
+
 def view(tensor: Tensor) -> View:
-    strides = [0 if size == 1 else stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
-    return View(tensor.view(torch.uint8) if tensor.dtype == torch.bool else tensor, *strides)
+    sizes_and_strides = zip(tensor.shape, tensor.stride(), strict=True)
+    batch, head, row, column = (0 if size == 1 else stride for size, stride in sizes_and_strides)
+    common = math.gcd(batch, head, row, 16)
+    unit = common if common in _UNITS else 1
+    data = tensor.view(torch.uint8) if tensor.dtype == torch.bool else tensor
+    return View(data, batch // unit, head // unit, row // unit, column, _UNITS[unit])
 
 
 def rows_view(tensor: Tensor) -> View:
     """For a tensor that is read a tile of rows at a time."""
     return view(tensor if tensor.stride(2) < MAX_ROW_STRIDE else tensor.contiguous())
+
+
+def _scores_view(tensor: Tensor) -> View:
+    """A mask or bias whose rows can be read in aligned runs of 16. One that cannot be is copied and padded,
+    which costs far less than reading it element by element in every head."""
+    found = view(tensor)
+    alignment = tensor.shape[3] | found.batch | found.head | found.row | tensor.data_ptr()
+    if found.column == 0 or (found.column == found.UNIT.value == 1 and alignment % 16 == 0):
+        return found
+    distinct = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+    padded = distinct.new_zeros((*distinct.shape[:3], ceil_div(tensor.shape[3], 16) * 16))
+    padded[..., : tensor.shape[3]] = distinct.detach()
+    return view(padded)
+
+
+def _widths(q: Tensor, v: Tensor) -> tuple[int, int]:
+    """The tiles' widths for keys and for values.
+
+    They are kept equal up to 128 bytes, which gives both one pattern in shared memory. With two patterns at
+    one address, the ptxas of Triton 3.6 leaves Hopper's matrix descriptors unset, and the results are wrong.
+    """
+    least = 32 if q.dtype == torch.float32 else 16
+    key, value = (max(next_power_of_2(tensor.shape[3]), least) for tensor in (q, v))
+    return max(key, min(value, 64)), max(value, min(key, 64))
+
+
+def _precision(q: Tensor) -> str | None:
+    """Six bfloat16 products on the tensor cores are as accurate as float32's own, and 4 times as fast."""
+    if q.dtype != torch.float32 or torch.backends.cuda.matmul.fp32_precision == "tf32":
+        return None
+    return "ieee" if INTERPRETED else "bf16x6"
 
 
 def describe(q: Tensor, k: Tensor, v: Tensor, options: Any, grad_out: Tensor | None = None) -> Problem:
@@ -108,7 +150,8 @@ def describe(q: Tensor, k: Tensor, v: Tensor, options: Any, grad_out: Tensor | N
     plain = options.bias is None and options.alibi_slopes is None and not options.softcap
     hiders = (options.mask, options.key_mask, options.bias, options.key_lengths, packing)
     no_padding = all(hider is None for hider in hiders) and -options.right <= keys - queries <= options.left
-    use_tf32 = q.dtype != torch.float32 or torch.backends.cuda.matmul.fp32_precision == "tf32"
+    bias = None if options.bias is None else _scores_view(options.bias)
+    key_width, value_width = _widths(q, v)
     return Problem(
         rows_view(q),
         rows_view(k),
@@ -123,9 +166,9 @@ def describe(q: Tensor, k: Tensor, v: Tensor, options: Any, grad_out: Tensor | N
         left=None if options.left >= OPEN else options.left,
         right=None if options.right >= OPEN else options.right,
         softcap=float(options.softcap) or None,
-        mask=None if options.mask is None else view(options.mask),
+        mask=None if options.mask is None else _scores_view(options.mask),
         key_mask=None if options.key_mask is None else view(options.key_mask[:, None, None]),
-        bias=None if options.bias is None else view(options.bias),
+        bias=bias,
         slopes=None if options.alibi_slopes is None else view(options.alibi_slopes[:, :, None, None]),
         sinks=options.sinks,
         dropout=dropout,
@@ -134,12 +177,12 @@ def describe(q: Tensor, k: Tensor, v: Tensor, options: Any, grad_out: Tensor | N
         paging=paging,
         KEY_SIZE=tl.constexpr(key_size),
         VALUE_SIZE=tl.constexpr(v.shape[3]),
-        KEY_WIDTH=tl.constexpr(max(next_power_of_2(key_size), 16)),
-        VALUE_WIDTH=tl.constexpr(max(next_power_of_2(v.shape[3]), 16)),
+        KEY_WIDTH=tl.constexpr(key_width),
+        VALUE_WIDTH=tl.constexpr(value_width),
         LATE_SCALE=tl.constexpr(plain and 1e-10 < options.scale < 1e10),
         NO_PADDING=tl.constexpr(no_padding),
-        FMA=tl.constexpr(EXPERIMENT["FMA"]),
-        PRECISION=tl.constexpr(None if use_tf32 else "ieee"),
+        SHARED_BIAS=tl.constexpr(bias is not None and bias.batch == 0 and bias.head != 0),
+        PRECISION=tl.constexpr(_precision(q)),
     )
 
 

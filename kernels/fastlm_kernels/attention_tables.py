@@ -1,11 +1,13 @@
 """The tile shapes of the attention kernels, by card and head size."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import Tensor
+from triton import OutOfResources
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from fastlm_kernels.attention_problem import Problem, View
+from fastlm_kernels.attention_problem import Problem
 from fastlm_kernels.launch import card, next_power_of_2
 
 
@@ -16,6 +18,9 @@ class Tiles(NamedTuple):
     stages: int
     tma: bool = False
 
+    def launch_options(self) -> dict[str, int]:
+        return {"OWN": self.own, "STEP": self.step, "num_warps": self.warps, "num_stages": self.stages}
+
 
 class Row(NamedTuple):
     forward: Tiles
@@ -24,22 +29,22 @@ class Row(NamedTuple):
 
 
 # By the widest head that the row serves, in half precision.
+# Two small programs to a processor beat one large one: one multiplies while the other exponentiates.
 HOPPER = {
-    64: Row(Tiles(128, 64, 8, 3), Tiles(128, 64, 8, 3), Tiles(128, 64, 8, 3)),
-    128: Row(Tiles(128, 128, 8, 3), Tiles(128, 64, 8, 3), Tiles(128, 64, 8, 3)),
-    256: Row(Tiles(128, 64, 8, 2), Tiles(128, 32, 8, 2), Tiles(64, 32, 8, 2)),
+    64: Row(Tiles(64, 128, 4, 2, True), Tiles(64, 64, 4, 3, True), Tiles(64, 64, 4, 2, True)),
+    128: Row(Tiles(64, 64, 4, 3, True), Tiles(64, 64, 4, 2, True), Tiles(64, 32, 4, 3, True)),
+    256: Row(Tiles(128, 64, 8, 2, True), Tiles(128, 32, 8, 2, True), Tiles(64, 32, 8, 2, True)),
     512: Row(Tiles(32, 32, 8, 2), Tiles(32, 32, 8, 1), Tiles(16, 32, 8, 1)),
 }
 AMPERE = {
-    64: Row(Tiles(128, 64, 4, 3), Tiles(128, 32, 4, 3), Tiles(64, 32, 4, 3)),
-    128: Row(Tiles(128, 64, 8, 3), Tiles(128, 32, 8, 3), Tiles(128, 16, 8, 3)),
+    64: Row(Tiles(128, 64, 8, 3), Tiles(64, 32, 4, 3), Tiles(64, 16, 4, 3)),
+    128: Row(Tiles(128, 64, 8, 3), Tiles(128, 32, 8, 3), Tiles(64, 32, 8, 3)),
     256: Row(Tiles(64, 32, 4, 2), Tiles(32, 32, 8, 2), Tiles(32, 32, 8, 2)),
     512: Row(Tiles(32, 16, 8, 2), Tiles(16, 16, 8, 1), Tiles(16, 16, 8, 1)),
 }
-# Without TF32 the products run on the ordinary cores, from registers.
 FLOAT32 = {
-    64: Row(Tiles(64, 32, 4, 2), Tiles(32, 32, 4, 2), Tiles(32, 32, 4, 2)),
-    128: Row(Tiles(32, 32, 4, 2), Tiles(32, 16, 4, 2), Tiles(32, 16, 4, 2)),
+    64: Row(Tiles(64, 32, 4, 2), Tiles(64, 32, 4, 2), Tiles(64, 32, 4, 2)),
+    128: Row(Tiles(64, 32, 4, 2), Tiles(32, 16, 4, 2), Tiles(32, 16, 4, 2)),
     256: Row(Tiles(32, 16, 8, 2), Tiles(16, 16, 8, 1), Tiles(16, 16, 8, 1)),
     512: Row(Tiles(16, 16, 8, 1), Tiles(16, 16, 8, 1), Tiles(16, 16, 8, 1)),
 }
@@ -58,13 +63,31 @@ def choose(kernel: str, problem: Problem) -> Tiles:
     if kernel == "forward" and problem.queries <= tiles.own // 2:
         own = max(next_power_of_2(problem.queries), SMALLEST)
         tiles = Tiles(own, min(tiles.step, 64), 4, tiles.stages)
-    while not fits(kernel, problem, tiles) and (smaller := _shrink(tiles)):
+    while not _fits(kernel, problem, tiles) and (smaller := _shrink(tiles)):
         tiles = smaller
     return tiles
 
 
-def fits(kernel: str, problem: Problem, tiles: Tiles) -> bool:
-    """An upper estimate of the shared memory that the compiler will take."""
+def head_fits(problem: Problem, training: bool) -> bool:
+    if max(problem.KEY_WIDTH.value, problem.VALUE_WIDTH.value) > max(HOPPER):
+        return False
+    return _fits("keys" if training else "forward", problem, Tiles(SMALLEST, SMALLEST, 4, 1))
+
+
+def launch_fitting(kernel: str, problem: Problem, launch: Callable[[Tiles], None]) -> None:
+    """Launches with the chosen tiles or, if the compiler takes more memory than estimated, smaller ones."""
+    tiles = choose(kernel, problem)
+    while True:
+        try:
+            return launch(tiles)
+        except OutOfResources:
+            if (smaller := _shrink(tiles)) is None or OVERRIDE:
+                raise
+            tiles = smaller
+
+
+def _fits(kernel: str, problem: Problem, tiles: Tiles) -> bool:
+    """By an estimate of the shared memory that the compiler will take."""
     size = problem.q.data.element_size()
     row_bytes = (problem.KEY_WIDTH.value + problem.VALUE_WIDTH.value) * size
     own_bytes = tiles.own * (problem.KEY_WIDTH.value * size if kernel == "forward" else row_bytes)
@@ -88,16 +111,16 @@ def _shrink(tiles: Tiles) -> Tiles | None:
     return tiles._replace(own=tiles.own // 2) if tiles.own > SMALLEST else None
 
 
-def describe_for_tma(
-    tiles: Tiles, problem: Problem, first: View, second: View
-) -> tuple[TensorDescriptor | None, ...]:
+def describe_for_tma(kernel: str, problem: Problem, tiles: Tiles) -> tuple[TensorDescriptor | None, ...]:
     """What lets the tensor memory accelerator load the two tensors that a kernel steps through, if it can."""
-    if not (tiles.tma and problem.paging is None and _suits_tma(first.data) and _suits_tma(second.data)):
+    views = (problem.q, problem.grad_out) if kernel == "keys" else (problem.k, problem.v)
+    tensors = [view.data for view in views if view is not None]
+    if not (tiles.tma and problem.paging is None and all(map(_suits_tma, tensors))):
         return None, None
     widths = (problem.KEY_WIDTH.value, problem.VALUE_WIDTH.value)
     return tuple(
-        TensorDescriptor(rows.data, rows.data.shape, rows.data.stride(), [1, 1, tiles.step, width])
-        for rows, width in zip((first, second), widths, strict=True)
+        TensorDescriptor(tensor, tensor.shape, tensor.stride(), [1, 1, tiles.step, width])
+        for tensor, width in zip(tensors, widths, strict=True)
     )
 
 

@@ -63,6 +63,8 @@ def locate(problem, heads, TILE: tl.constexpr, OF_KEYS: tl.constexpr):
         tile = tl.maximum(tile - (key_start if OF_KEYS else query_start) // TILE - index, 0)
         sequence = Sequence(index, tl.cast(0, tl.int64), query_start, key_start, queries, keys)
     else:
+        if problem.SHARED_BIAS:
+            column = column % problem.sequences * heads + column // problem.sequences
         index = column // heads
         keys = problem.keys
         if problem.key_lengths is not None:
@@ -73,8 +75,8 @@ def locate(problem, heads, TILE: tl.constexpr, OF_KEYS: tl.constexpr):
 
 @triton.jit
 def address(view, batch, head, rows, columns):
-    start = view.data + batch * view.batch + head * view.head
-    return start + tl.cast(rows, tl.int64) * view.row + tl.cast(columns, tl.int64) * view.column
+    start = view.data + (batch * view.batch + head * view.head) * view.UNIT
+    return start + tl.cast(rows, tl.int64) * view.row * view.UNIT + tl.cast(columns, tl.int64) * view.column
 
 
 @triton.jit
@@ -108,7 +110,7 @@ def load_rows(
     if descriptor is not None:
         tile = descriptor.load([batch.to(tl.int32), head.to(tl.int32), first, 0]).reshape(ROWS, WIDTH)
     else:
-        rows = address(view, batch, head, first, 0) + tl.arange(0, ROWS)[:, None] * view.row
+        rows = address(view, batch, head, first, 0) + tl.arange(0, ROWS)[:, None] * view.row * view.UNIT
         tile = _load_padded(rows, present, SIZE, WIDTH)
     return tile
 
@@ -171,8 +173,8 @@ def keys_present(problem, sequence, head, keys):
 
 @triton.jit
 def load_scores(view, sequence, head, queries, keys, other):
-    """A tile of the mask or the bias."""
-    inside = (queries < sequence.queries) & (keys < sequence.keys)
+    """A tile of the mask or the bias, whose rows are padded to a multiple of 16."""
+    inside = (queries < sequence.queries) & (keys < (sequence.keys + 15) // 16 * 16)
     return tl.load(address(view, sequence.batch, head, queries, keys), mask=inside, other=other)
 
 
@@ -223,7 +225,7 @@ def score_tile(problem, sequence, head, products, queries, keys, present, MASKED
 
 @triton.jit
 def exponent_rate(problem):
-    """A weight is 2**((score - largest) * rate). Subtracting first keeps it right however large scores are."""
+    """A weight is 2**((score - largest) * rate). Subtracting first keeps it right for huge scores."""
     return problem.scale * LOG2_E if problem.LATE_SCALE else LOG2_E
 
 

@@ -1,6 +1,6 @@
 """Builds csrc/cuda/ for the CPU, over the fibers of this folder, and puts it in the CUDA back end's place.
 
-In a process that has AddressSanitizer preloaded (`make test-emulated`), the kernels are built with it and UBSan.
+Where AddressSanitizer is preloaded (`make test-cuda`), the kernels are built with it and UBSan.
 """
 
 import contextlib

@@ -19,7 +19,7 @@ struct Arguments {
 
 // Each thread gives the sum of the other warp's packs' first elements.
 void kernel(const Arguments call) {
-  if (call.fault != "no_await") await_inputs();
+  if (call.fault != "no_await") await_inputs(call);
   auto& sums = shared_memory<float[2]>();
   if (call.fault == "early_return" && threadIdx.x == 3) return;
   const float sum = warp_sum(Pack<float>::load(call.x + 4 * threadIdx.x + (call.fault == "misaligned"))[0]);

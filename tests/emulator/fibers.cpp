@@ -7,7 +7,9 @@
 
 #include <ucontext.h>
 
+#include <array>
 #include <cstring>
+#include <map>
 #include <memory>
 #include <vector>
 
@@ -19,7 +21,8 @@ dim3 blockDim, gridDim;
 namespace {
 
 constexpr size_t kStackBytes = 128 * 1024;
-const fastlm::cuda::Gpu kGpu = {.multiprocessors = 8, .shared_limit = 99 * 1024, .has_clusters = true};
+const fastlm::cuda::Gpu kGpu = {
+    .multiprocessors = 8, .shared_limit = 227 * 1024, .has_clusters = true, .is_hopper = true};
 
 struct Fiber;
 
@@ -36,7 +39,7 @@ struct Warp {
 
 struct Block {
   uint3 index;
-  Barrier barrier;
+  std::array<Barrier, 16> barriers;
   std::vector<Warp> warps;
   std::vector<char> shared;
   int running;
@@ -55,6 +58,7 @@ std::vector<std::unique_ptr<Fiber>> pool;
 std::vector<Fiber*> ready;
 std::vector<Block> cluster;
 Barrier cluster_barrier;
+std::map<const void*, Barrier> sleepers;
 Fiber* current;
 void* scheduler[5];
 const std::function<void()>* kernel;
@@ -115,6 +119,7 @@ void wait(Barrier& barrier, int generation) {
 
 void run_cluster(const fastlm::cuda::Grid& grid, uint3 first) {
   cluster_barrier = {};
+  sleepers.clear();
   cluster.clear();
   cluster.resize(grid.cluster);
   for (unsigned rank = 0; rank < cluster.size(); ++rank) {
@@ -181,7 +186,23 @@ const void* peer_address(const void* local, int rank) {
 }
 
 void block_barrier() {
-  wait(current->block->barrier, arrive(current->block->barrier, block_threads()));
+  barrier_wait(0, block_threads());
+}
+
+void barrier_arrive(int barrier, int threads) {
+  arrive(current->block->barriers.at(barrier), threads);
+}
+
+void barrier_wait(int barrier, int threads) {
+  wait(current->block->barriers.at(barrier), arrive(current->block->barriers.at(barrier), threads));
+}
+
+void sleep(const void* until_woken_for) {
+  wait(sleepers[until_woken_for], sleepers[until_woken_for].generation);
+}
+
+void wake(const void* sleepers_for) {
+  arrive(sleepers[sleepers_for], 1);
 }
 
 void cluster_arrive() {

@@ -32,7 +32,7 @@ void launch(void (*kernel)(Arguments), const Grid& grid, Stream, Arguments argum
   emulator::run(grid, [&] { kernel(arguments); });
 }
 
-inline void await_inputs() {
+inline void await_inputs(const auto&) {
   emulator::note_await();
 }
 inline void admit_next_kernel() {}
@@ -49,6 +49,10 @@ const T* in_block(const T* local, int rank) {
 }
 
 using emulator::cluster_arrive, emulator::cluster_wait;
+
+inline void cluster_release() {
+  cluster_arrive();
+}
 
 inline void __syncthreads() {
   emulator::block_barrier();
@@ -92,6 +96,10 @@ template <class Value>
 Value __shfl_up_sync(unsigned, Value value, int distance) {
   const int lane = threadIdx.x % 32;
   return exchange(value)(lane >= distance ? lane - distance : lane);
+}
+
+inline void __syncwarp() {
+  exchange(0);
 }
 
 inline unsigned __ballot_sync(unsigned, bool vote) {
@@ -148,6 +156,10 @@ inline unsigned long long __float2ull_rn(float x) {
 
 inline int __clz(uint32_t x) {
   return std::countl_zero(x);
+}
+
+inline int __popc(uint32_t x) {
+  return std::popcount(x);
 }
 
 inline int __ffs(uint32_t x) {

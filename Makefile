@@ -1,0 +1,101 @@
+# `make demo`, `make test`, `make lint` and `make bench` set up their own environment in .venv.
+# `make gpu` needs no network: it uses the Python on PATH, with the packages that it already has.
+
+SHELL := bash
+.SHELLFLAGS := -o pipefail -c
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest -q -p no:benchmark
+LATEST_TRITON := build/triton-latest
+CXX_SOURCES := $(shell find csrc tests/emulator -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+# The C++ library is preloaded too, or AddressSanitizer cannot follow an exception.
+WITH_ASAN = ASAN_OPTIONS=detect_leaks=0 \
+  LD_PRELOAD="$(shell $(CXX) -print-file-name=libasan.so) $(shell $(CXX) -print-file-name=libstdc++.so)"
+
+.PHONY: install demo test test-cpu test-triton test-triton-latest test-cuda lint bench clean
+.PHONY: gpu gpu-build gpu-test gpu-sanitize gpu-bench
+
+$(VENV)/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -q -c constraints.txt torch setuptools pybind11 ninja
+	$(BIN)/python -m pip install -q -c constraints.txt --no-build-isolation -e '.[dev]'
+	touch $@
+
+install: $(VENV)/installed
+	@$(BIN)/python setup.py -q build_ext --inplace
+
+demo: install
+	$(BIN)/fastlm chat --model HuggingFaceTB/SmolLM2-135M-Instruct --temperature 0.7 --top-p 0.9 \
+	  "Why is the sky blue?"
+
+test: test-cpu test-triton test-triton-latest test-cuda
+
+test-cpu: install
+	$(PYTEST) -m 'not interpreted and not compiled and not emulated'
+
+test-triton test-triton-latest: install
+	TRITON_INTERPRET=1 OMP_NUM_THREADS=1 $(PYTEST) -n auto -m interpreted
+	$(PYTEST) -n auto -m compiled
+
+test-triton-latest: export PYTHONPATH := $(abspath $(LATEST_TRITON))
+test-triton-latest: $(LATEST_TRITON)
+$(LATEST_TRITON): | $(VENV)/installed
+	$(BIN)/python -m pip install -q --no-deps --target $@ triton
+
+test-cuda: install
+	$(WITH_ASAN) OMP_NUM_THREADS=1 $(PYTEST) -n auto --capture=sys -m emulated
+
+lint: $(VENV)/installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
+
+bench: install
+	$(BIN)/python -m bench
+
+# Each part can run alone, and leaves its log in $(RESULTS). REHEARSE=1 runs the same flow with no GPU: the
+# emulator stands in for the card, AddressSanitizer for compute-sanitizer, and the benchmark's sizes are tiny.
+RESULTS ?= results
+JOBS ?= $(shell nproc | awk '{ print ($$1 > 12 ? 12 : $$1) }')
+GPU_PYTHON := env PYTHONPATH=$(CURDIR):$(CURDIR)/kernels HF_HUB_OFFLINE=1 PYTHONUNBUFFERED=1 $(PYTHON)
+GPU_PYTEST := $(GPU_PYTHON) -m pytest -q -p no:benchmark -p no:cacheprovider --tb=short
+LOGGED = 2>&1 | tee $(RESULTS)/$@.log
+ifdef REHEARSE
+  GPU_TESTS := -m emulated
+  SANITIZERS := address
+  SANITIZER = $(WITH_ASAN)
+  BENCH_FLAGS ?= --table gpu --device cpu --tiny --no-compile
+else
+  GPU_TESTS := -m gpu
+  SANITIZERS := memcheck racecheck synccheck
+  # Without torch's allocator cache, every tensor's end is a boundary that memcheck knows.
+  SANITIZER = PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
+    compute-sanitizer --tool $* --error-exitcode 1 --print-limit 20 --kernel-name kns=fastlm
+  BENCH_FLAGS ?= --warm $(JOBS)
+endif
+
+gpu:
+	$(MAKE) --keep-going --jobs=1 gpu-build gpu-test gpu-sanitize gpu-bench
+
+gpu-build: | $(RESULTS)
+	FASTLM_BUILD=cuda $(GPU_PYTHON) setup.py -q build_ext --inplace $(LOGGED)
+
+gpu-test: | $(RESULTS)
+	OMP_NUM_THREADS=1 $(GPU_PYTEST) -n $(JOBS) --dist worksteal $(GPU_TESTS) $(LOGGED)
+
+gpu-sanitize:
+	$(MAKE) --keep-going --jobs $(SANITIZERS:%=gpu-sanitize-%)
+
+gpu-sanitize-%: | $(RESULTS)
+	$(SANITIZER) $(GPU_PYTEST) $(GPU_TESTS) -k 'test_case and cuda- and bfloat16' $(LOGGED)
+
+gpu-bench: | $(RESULTS)
+	$(GPU_PYTHON) -m bench $(BENCH_FLAGS) --json $(RESULTS)/bench.json $(LOGGED)
+
+$(RESULTS):
+	mkdir -p $@
+
+clean:
+	rm -rf build results fastlm/*.so

@@ -110,7 +110,7 @@ class Attention {
       score(multiply, tile);
       if (!plain_) adjust(tile, block);
       hide(tile, view.by_all);
-      exponentiate(tile);
+      exponentiate(tile, block);
       weigh_values(multiply, tile);
       merge(into, first, latest_, tile.rows, factor_);
     }
@@ -191,7 +191,10 @@ class Attention {
   }
 
   // Turns scores into weights, and fills in the largest score and the summed weights of `latest_`.
-  void exponentiate(const Tile tile) const {
+  void exponentiate(const Tile tile, Block block) const {
+    const int64_t last_position = rows_[tile.first + tile.rows - 1].position;
+    const bool last_block =
+        window_keys(options_, task_.keys, 0, last_position).end <= block.first_key + block_keys;
     const float factor = factor_;
     for (int index = 0; index < tile.rows; ++index) {
       const float* scores = scores_ + index * score_stride;
@@ -208,6 +211,7 @@ class Attention {
       Stored* weights = weights_ + index * weight_stride;
       const Floats largest = splat(latest_.largest[index]);
       Floats total = {};
+      prefetch_row(tile.first + index, last_block);
       for (int key = tile.keys.begin; key < tile.keys.end; key += 2 * lanes) {
         const Floats even = exp2<coarse>((load(scores + key) - largest) * factor);
         const Floats odd = exp2<coarse>((load(scores + key + lanes) - largest) * factor);
@@ -216,6 +220,19 @@ class Attention {
       }
       store(latest_.weights(index), total);
     }
+  }
+
+  // Asked for a row at a time among the exponentials, what the later steps touch arrives at no cost.
+  FASTLM_INLINE void prefetch_row(int64_t index, bool last_block) const {
+    for (int64_t column = 0; column < running.stride; column += cache_line / sizeof(float)) {
+      __builtin_prefetch(running.row(index) + column);
+    }
+    if (!last_block) return;
+    const Row& row = rows_[index];
+    const Tensor& out = call_.out;
+    const int64_t offset = task_.batch * out.stride[0] + row.head * out.stride[1] + row.query * out.stride[2];
+    prefetch_bytes(static_cast<char*>(out.data) + offset * size_of(out.dtype),
+                   out.shape[3] * size_of(out.dtype));
   }
 
   void weigh_values(const Multiplier<Stored>& multiply, const Tile tile) {

@@ -40,9 +40,10 @@ class BlockPanels {
         keys_[key] = values_[key] = zeros_;
       }
     }
-    values_ahead_ = {values_ + range_.begin, unsigned(range_.size()), int(call_.v.shape[3]),
-                     size_of(call_.v.dtype)};
-    keys_ahead_ = {next_keys_, block_keys, int(call_.k.shape[3]), size_of(call_.k.dtype)};
+    const int element_bytes = size_of(call_.k.dtype);
+    values_ahead_ = {values_ + range_.begin, unsigned(range_.size()), int(call_.v.shape[3]) * element_bytes,
+                     int(key_depth)};
+    keys_ahead_ = {next_keys_, block_keys, int(call_.k.shape[3]) * element_bytes, int(value_width)};
   }
 
   // The panel of the keys from `key` on, key_depth deep.
@@ -73,15 +74,16 @@ class BlockPanels {
   struct RowsAhead {
     const void* const* rows;
     unsigned count;  // a multiple of memory_streams
-    int size, element_bytes;
+    int row_bytes;
+    int pace;  // one row is asked for whenever this many elements have been read
+
     unsigned asked = 0;
     int due = 0;
 
-    // Keeps pace with a reader of as many rows of `width`, which has read this many more elements.
-    FASTLM_INLINE void advance(int elements, int width) {
-      for (due += elements; due > 0 && asked < count; due -= width, ++asked) {
+    FASTLM_INLINE void advance(int elements) {
+      for (due += elements; due > 0 && asked < count; due -= pace, ++asked) {
         const unsigned row = asked % memory_streams * (count / memory_streams) + asked / memory_streams;
-        prefetch_bytes(rows[row], size * element_bytes);
+        prefetch_bytes(rows[row], row_bytes);
       }
     }
   };
@@ -112,17 +114,20 @@ class BlockPanels {
     for (; key < range.end; ++key) rows[key] = zeros_;
   }
 
-  // A square is panel_width keys by depth_step elements, and is one step of a panel for keys and values
-  // alike. Laying out keys prefetches their values, and laying out values prefetches the next block's keys.
+  // The rows of panel_width keys, from the element `start` on. Their first depth_step elements are one step
+  // of a panel, for keys and for values alike.
+  struct Square {
+    const void* const* rows;
+    int64_t start;
+  };
+
+  // Laying out keys prefetches their values, and laying out values prefetches the next block's keys.
   template <class T>
   void lay_keys(int key, Stored* panel) {
     RowsAhead ahead = values_ahead_;
     for (int64_t depth = 0; depth < key_depth; depth += depth_step) {
-      lay_square(panel + depth * panel_width, call_.k.shape[3] - depth,
-                 [&](Laid* square, auto extent) FASTLM_LAMBDA {
-                   transpose_keys<T>(keys_ + key, depth, extent, square,
-                                     [&](int read) FASTLM_LAMBDA { ahead.advance(read, key_depth); });
-                 });
+      lay_square<T, transpose_keys<T>>({keys_ + key, depth}, call_.k.shape[3], panel + depth * panel_width,
+                                       ahead);
     }
     values_ahead_ = ahead;
   }
@@ -131,48 +136,48 @@ class BlockPanels {
   void lay_values(int64_t column, Stored* panel) {
     RowsAhead ahead = keys_ahead_;
     for (int key = range_.begin; key < range_.end; key += depth_step) {
-      lay_square(panel + key * panel_width, call_.v.shape[3] - column,
-                 [&](Laid* square, auto extent) FASTLM_LAMBDA {
-                   copy_values<T>(values_ + key, column, extent, square,
-                                  [&](int read) FASTLM_LAMBDA { ahead.advance(read, value_width); });
-                 });
+      lay_square<T, copy_values<T>>({values_ + key, column}, call_.v.shape[3], panel + key * panel_width,
+                                    ahead);
     }
     keys_ahead_ = ahead;
   }
 
-  // Calls lay(square, extent), where each row has `remaining` elements left.
-  template <class Lay>
-  static FASTLM_INLINE void lay_square(Stored* square, int64_t remaining, Lay lay) {
-    alignas(cache_line) Laid staging[staged ? depth_step * panel_width : 1];
-    Laid* laid = staged ? staging : reinterpret_cast<Laid*>(square);
-    if (remaining >= depth_step) {
-      lay(laid, Whole());
-    } else {
-      lay(laid, int(remaining));
+  // Rows that end, at `size`, within the square are first copied and padded with zeros.
+  template <class T, auto lay>
+  static FASTLM_INLINE void lay_square(Square square, int64_t size, Stored* step, RowsAhead& ahead) {
+    alignas(cache_line) char padded[panel_width][depth_step * sizeof(T)];
+    const void* padded_rows[panel_width];
+    if (size - square.start < depth_step) {
+      const int bytes = (size - square.start) * sizeof(T);
+      fill_zeros(padded, panel_width);
+      for (int row = 0; row < panel_width; ++row) {
+        const char* from = static_cast<const char*>(square.rows[row]) + square.start * sizeof(T);
+        for (int byte = 0; byte < bytes; byte += sizeof(Words)) {
+          store_bytes(padded[row] + byte,
+                      load_first_bytes<Words>(from + byte, min<int>(sizeof(Words), bytes - byte)));
+        }
+        padded_rows[row] = padded[row];
+      }
+      square = {padded_rows, 0};
     }
-    if constexpr (staged) split_step(staging, square);
+    if constexpr (staged) {
+      alignas(cache_line) float staging[depth_step * panel_width];
+      lay(square, staging, ahead);
+      split_step(staging, step);
+    } else {
+      lay(square, step, ahead);
+    }
   }
 
-  // One vector from `offset` within a square that starts at `start` of a row. Beyond the row it is zeros.
   template <class T>
-  static FASTLM_INLINE Words read(const void* row, int64_t start, int offset, Whole) {
-    const T* from = static_cast<const T*>(row) + start + offset;
+  static FASTLM_INLINE Words read(Square square, int row, int offset) {
+    const T* from = static_cast<const T*>(square.rows[row]) + square.start + offset;
     return std::is_same_v<Laid, float> ? Words(load(from)) : load_bytes<Words>(from);
   }
 
+  // Keys become columns. A pair of bfloat16 moves as one word.
   template <class T>
-  static FASTLM_INLINE Words read(const void* row, int64_t start, int offset, int remaining) {
-    const int count = min(per_vector, remaining - offset);
-    if (count <= 0) return Words{};
-    const T* from = static_cast<const T*>(row) + start + offset;
-    return std::is_same_v<Laid, float> ? Words(load(from, Part{count}))
-                                       : load_first_bytes<Words>(from, count * sizeof(T));
-  }
-
-  // Keys become columns. A pair of bfloat16 moves as one word. pace(n) is told of each n elements read.
-  template <class T, class Extent, class Pace>
-  static FASTLM_INLINE void transpose_keys(const void* const* rows, int64_t start, Extent extent,
-                                           Laid* square, Pace pace) {
+  static FASTLM_INLINE void transpose_keys(Square square, Laid* step, RowsAhead& ahead) {
 #pragma GCC unroll 1
     for (int key = 0; key < panel_width; key += lanes) {
 #pragma GCC unroll 1
@@ -180,11 +185,11 @@ class BlockPanels {
         Words words[lanes];
 #pragma GCC unroll 16
         for (int lane = 0; lane < lanes; ++lane) {
-          if (lane % rows_a_pace == 0) pace(rows_a_pace * per_vector);
-          words[lane] = read<T>(rows[key + lane], start, depth, extent);
+          if (lane % rows_a_pace == 0) ahead.advance(rows_a_pace * per_vector);
+          words[lane] = read<T>(square, key + lane, depth);
         }
         transpose(words);
-        Laid* to = square + panel_index<Laid>(depth, key);
+        Laid* to = step + panel_index<Laid>(depth, key);
 #pragma GCC unroll 16
         for (int lane = 0; lane < lanes; ++lane)
           store_bytes(to + lane * panel_row_bytes / sizeof(Laid), words[lane]);
@@ -192,17 +197,16 @@ class BlockPanels {
     }
   }
 
-  template <class T, class Extent, class Pace>
-  static FASTLM_INLINE void copy_values(const void* const* rows, int64_t start, Extent extent, Laid* square,
-                                        Pace pace) {
+  template <class T>
+  static FASTLM_INLINE void copy_values(Square square, Laid* step, RowsAhead& ahead) {
     using ShortPairs = uint16_t __attribute__((vector_size(sizeof(Words))));
 #pragma GCC unroll 1
     for (int key = 0; key < depth_step; key += 2) {
-      if (key % rows_a_pace == 0) pace(rows_a_pace * panel_width);
+      if (key % rows_a_pace == 0) ahead.advance(rows_a_pace * panel_width);
       for (int column = 0; column < panel_width; column += per_vector) {
-        const Words even = read<T>(rows[key], start, column, extent);
-        const Words odd = read<T>(rows[key + 1], start, column, extent);
-        Laid* to = square + key * panel_width + column;
+        const Words even = read<T>(square, key, column);
+        const Words odd = read<T>(square, key + 1, column);
+        Laid* to = step + key * panel_width + column;
         if constexpr (std::is_same_v<Laid, float>) {
           store_bytes(to, even);
           store_bytes(to + panel_width, odd);

@@ -49,7 +49,8 @@ class Schedule {
     head_runs_ = call.q.shape[1] / heads_;
     sequences_ = options.query_starts ? options.query_starts.shape[0] - 1 : call.q.shape[0];
 
-    // Tall tasks lay out each key fewer times, and short ones keep more threads busy.
+    // Tall tasks lay out each key fewer times, and short ones keep more threads busy. The tallest still fit
+    // the second-level cache.
     const int64_t rows = int64_t{options.max_queries} * heads_;
     const int64_t wanted_tasks = threads == 1 ? 1 : 4 * threads;
     const int64_t tallest = call.q.shape[3] + call.v.shape[3] <= 256 ? 1024 : 256;

@@ -12,7 +12,7 @@ namespace {
 
 // Up to this many rows, each thread lays them all out for itself, which costs less than a barrier.
 constexpr int64_t private_rows = 4;
-constexpr int64_t slab_bytes = 640 << 10;
+constexpr int64_t slab_bytes = 640 << 10;  // leaves room for panels in a second-level cache of 1 MB
 
 // What rows of T are laid out as, to meet a Weight.
 template <class T, class Weight>
@@ -33,7 +33,8 @@ struct Slab {
 template <class Left>
 struct Scratch {
   RowNorm norm;
-  float* normed;
+  float* normed;  // one row, in x's dtype
+
   float* sums;
   Left* left;
 

@@ -55,8 +55,7 @@ class Prefetch {
 
   // The products read each panel `passes` times. Several passes share out the asking for the next panel.
   Prefetch(const void* start, int64_t bytes, int64_t panel_bytes, int64_t passes)
-      : asked_(0),
-        first_page_(reinterpret_cast<uintptr_t>(start) / page * page),
+      : first_page_(reinterpret_cast<uintptr_t>(start) / page * page),
         begin_(reinterpret_cast<uintptr_t>(start) - first_page_),
         bytes_(bytes),
         pace_(divide_up(rows_an_advance * panel_row_bytes, passes)),
@@ -70,15 +69,19 @@ class Prefetch {
       const uint64_t index = asked_ % window / piece;
       const uint64_t offset =
           asked_ / window * window + index % memory_streams * page + index / memory_streams * piece;
-      if (offset - begin_ < bytes_)
-        prefetch_bytes(reinterpret_cast<const void*>(first_page_ + offset), piece);
+      const bool within = offset - begin_ < bytes_;
+      if (within) prefetch_bytes(reinterpret_cast<const void*>(first_page_ + offset), piece);
     }
   }
 
  private:
   static constexpr uint64_t page = 4096;
   static constexpr uint64_t piece = 4 * cache_line;
-  uint64_t asked_, first_page_, begin_, bytes_, pace_, due_;
+  const uintptr_t first_page_;
+  const uint64_t begin_;  // this and the rest count bytes, from the first page
+  const uint64_t bytes_, pace_;
+  uint64_t due_;
+  uint64_t asked_ = 0;
 };
 
 // A float32 as the exact sum of three bfloat16, which AMX multiplies piece by piece, to float32's accuracy,

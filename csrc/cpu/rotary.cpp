@@ -1,5 +1,5 @@
-// Rotary position embedding, alone and on the way into a KV cache. A thread owns a run of tokens with all
-// their heads, which share a row of cos and sin. Bound by memory.
+// Rotary position embedding, alone and on the way into a KV cache. A thread takes a few tokens at a time
+// through all their heads, which share cos and sin. Bound by memory.
 #include "cpu/elements.h"
 
 namespace fastlm::cpu::FASTLM_ISA {
@@ -46,18 +46,23 @@ Plan plan(const RotaryCall& call, int) {
 }
 
 void run(const RotaryCall& call, const Worker& worker) {
+  const int64_t heads = call.x.shape[1];
   const int64_t length = call.x.shape[2];
   const int64_t pairs = call.cos.shape[2];
   const int64_t unrotated = call.x.shape[3] - 2 * pairs;
-  const Range tokens = share(worker, call.x.shape[0] * length);
+  // Where a head's tokens lie together, runs of them keep the reading in order.
+  const int64_t run_length = call.x.stride[2] < call.x.stride[1] || heads == 1 ? 32 : 1;
+  const int64_t runs = divide_up(length, run_length);
+  const Range pieces = share(worker, call.x.shape[0] * runs * heads);
   with_type(call.x.dtype, [&]<class T>(T) {
-    for (int64_t token = tokens.begin; token < tokens.end; ++token) {
-      const int64_t sequence = token / length;
-      const int64_t position = token % length;
-      const Angles angles = {call.cos.at<const float>(sequence, position),
-                             call.sin.at<const float>(sequence, position), pairs,
-                             call.inverse ? -1.0f : 1.0f};
-      for (int64_t head = 0; head < call.x.shape[1]; ++head) {
+    for (int64_t piece = pieces.begin; piece < pieces.end; ++piece) {
+      const int64_t sequence = piece / heads / runs;
+      const int64_t first = piece / heads % runs * run_length;
+      const int64_t head = piece % heads;
+      for (int64_t position = first; position < min(first + run_length, length); ++position) {
+        const Angles angles = {call.cos.at<const float>(sequence, position),
+                               call.sin.at<const float>(sequence, position), pairs,
+                               call.inverse ? -1.0f : 1.0f};
         const T* x = call.x.at<const T>(sequence, head, position);
         T* out = call.out.at<T>(sequence, head, position);
         if (call.interleaved) {

@@ -79,11 +79,10 @@ class Sampler {
   }
 
   int64_t first_at(float logit) const {
-    for (int64_t start = 0;; start += lanes) {
-      const Floats logits = start + lanes <= width_ ? row_.logits_at(start, Whole())
-                                                    : row_.logits_at(start, Part{int(width_ - start)});
-      if (const uint32_t found = equal_bits(logits, splat(logit))) return start + __builtin_ctz(found);
-    }
+    int64_t id = 0;
+    while (id + lanes < width_ && !equal_bits(load(row_.logits + id), splat(logit))) id += lanes;
+    while (id + 1 < width_ && row_.logits[id] != logit) ++id;
+    return id;
   }
 
   // Leaves the row with its weights, and `cut_` as the stricter of top-p and min-p.

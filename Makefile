@@ -72,7 +72,7 @@ else
   SANITIZERS := memcheck racecheck synccheck
   # Without torch's allocator cache, every tensor's end is a boundary that memcheck knows.
   SANITIZER = PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
-    compute-sanitizer --tool $* --error-exitcode 1 --print-limit 20 --kernel-name kns=fastlm
+    timeout 180 compute-sanitizer --tool $* --error-exitcode 1 --print-limit 20 --kernel-name kns=fastlm
   BENCH_FLAGS ?= --warm $(JOBS)
 endif
 

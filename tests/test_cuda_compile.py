@@ -31,12 +31,14 @@ def dump(option, architecture):
 
 
 def variants(kernel, option, architecture):
-    found = [body for name, body in dump(option, architecture).items() if f"{kernel}_kernel" in name]
+    found = [
+        body for name, body in dump(option, architecture).items() if re.search(rf"\d{kernel}_kernel", name)
+    ]
     assert found, f"no {kernel} kernel was compiled for {architecture}"
     return found
 
 
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90a"])
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_nothing_spills(kernel, architecture):
     assert {
@@ -46,8 +48,23 @@ def test_nothing_spills(kernel, architecture):
 
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_machine_code(kernel):
-    for sass in variants(kernel, "-sass", "sm_90"):
+    for sass in variants(kernel, "-sass", "sm_90a"):
         assert re.search(r"LDG\S*\.128", sass)
         assert ("HMMA" in sass) == (kernel in ("attention", "linear"))
         # The kernel may start before its inputs are ready, so no load may be moved above the wait.
         assert sass.index("ACQBULK") < re.search(r"\b(LDG|LD|STG|ST)\.E", sass).start()
+
+
+def test_tiled_attention_overlaps_its_products():
+    for sass in variants("tiled_attention", "-sass", "sm_90a"):
+        assert "HGMMA" in sass and "UTMALDG" in sass
+        # ptxas may make every product wait for the last, and then no wait leaves one running.
+        assert re.search(r"WARPGROUP\.DEPBAR\.LE gsb0, 0x1", sass)
+
+
+def test_tiled_attention_keeps_wide_heads_in_registers():
+    """Narrow ones run a third warpgroup, which leaves the feeder 32 registers and a little stack."""
+    (usage,) = (
+        body for name, body in dump("-res-usage", "sm_90a").items() if re.search("tiled.*Li128E", name)
+    )
+    assert "STACK:0 " in usage

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fastlm
-from fastlm.validation import CASES
+from fastlm.validation import CASES, formulas
 from fastlm.validation.attention import check_dense, check_packed
 from tests.support import assert_values, only
 
@@ -101,3 +101,16 @@ def test_huge_equal_scores(trial):
     q = trial.tensor(30000).expand(1, 1, 20, 64).contiguous()
     v = torch.arange(20, device=trial.device).to(trial.dtype)[:, None].expand_as(q).contiguous()
     assert_values(fastlm.attention(q, q, v), 9.5)
+
+
+@pytest.mark.parametrize("step", [0.02, 0.1, 4.0], ids=["slowly", "quickly", "hugely"])
+def test_scores_that_keep_rising(trial, step):
+    """Each tile of keys outgrows the last one's maximum by less than the kernel lets it lag, or by more."""
+    q, (k, v) = trial.normal(1, 1, 20, 64), trial.normal(2, 1, 1, 600, 64)
+    q[..., 0] = 8
+    k[..., 0] = torch.arange(600, device=trial.device) * step
+    trial.compare(
+        lambda **tensors: fastlm.attention(**tensors, return_lse=True),
+        formulas.attention,
+        {"q": q, "k": k, "v": v},
+    )

@@ -12,7 +12,7 @@
 namespace fastlm::cuda {
 namespace {
 
-constexpr int kMaxWarps = 8;
+constexpr int kWarps = 8;
 constexpr int kWarpKeys = 16;
 
 // Blocks on one multiprocessor, as their registers allow.
@@ -26,7 +26,6 @@ struct AttentionArguments {
   int group;  // query heads for each key head
   int row_tiles, splits;
   float* workspace;  // a Partial for each row of `out` and each split
-  int early, ahead;
 };
 
 // One row's softmax over some of the keys, not yet divided by its sum.
@@ -211,11 +210,10 @@ struct WarpAttention {
 
 // Grid: x is the sequence, key head and row tile; y is the split.
 template <class T, int kHeadSize>
-__global__ void __launch_bounds__(kMaxWarps* kWarp, (kResidentBlocks<T, kHeadSize>))
+__global__ void __launch_bounds__(kWarps* kWarp, (kResidentBlocks<T, kHeadSize>))
     attention_kernel(const __grid_constant__ AttentionArguments call) {
-  if (call.early) admit_next_kernel();
   await_inputs(call);
-  if (!call.early) admit_next_kernel();
+  admit_next_kernel();
   const AttentionOptions& options = call.options;
   auto& memory = shared_memory<AttentionMemory<T, kHeadSize>>();
   const int queries = call.q.shape[2];
@@ -270,9 +268,9 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp, (kResidentBlocks<T, kHeadSiz
     warp.slopes[index] = options.alibi_slopes ? *options.alibi_slopes.at<float>(sequence, head_of(row)) : 0;
   }
   while (first < end) {
-    const int next = first + warp_count() * kWarpKeys;
+    const int next = first + kWarps * kWarpKeys;
     const KeySlot next_slot = slot_from(next);
-    if (call.ahead) prefetch_slot(next_slot);
+    if (call.splits == 1) prefetch_slot(next_slot);  // with splits, it was measured to lose
     warp.add_keys(call, memory, first, slot);
     first = next;
     slot = next_slot;
@@ -283,7 +281,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp, (kResidentBlocks<T, kHeadSiz
   __syncthreads();
   for (int index = threadIdx.x; index < rows * kHeadSize; index += blockDim.x) {
     const int row = index / kHeadSize, column = index % kHeadSize;
-    const Merged merged = merge(partials + row, warp_count(), rows, column);
+    const Merged merged = merge(partials + row, kWarps, rows, column);
     if (call.splits == 1) {
       finish<T>(call, sequence, head_of(row), query_of(row), column, merged);
       continue;
@@ -301,9 +299,8 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp, (kResidentBlocks<T, kHeadSiz
 // A block merges the splits of one row of `out`, a thread an element.
 template <class T, int kHeadSize>
 __global__ void merge_splits_kernel(const __grid_constant__ AttentionArguments call) {
-  if (call.early) admit_next_kernel();
   await_inputs(call);
-  if (!call.early) admit_next_kernel();
+  admit_next_kernel();
   const int heads = call.q.shape[1], queries = call.q.shape[2];
   const auto* partials =
       reinterpret_cast<Partial<kHeadSize>*>(call.workspace) + int64_t{blockIdx.x} * call.splits;
@@ -314,7 +311,7 @@ __global__ void merge_splits_kernel(const __grid_constant__ AttentionArguments c
 // The number of splits that ends soonest, given that blocks run in waves of `slots`.
 int count_splits(int64_t tiles, int64_t keys, int64_t slots) {
   // Starting and ending a block, and merging splits, in the time of that many keys.
-  constexpr int kBlockCost = 256, kMergeCost = 256, kSplitCost = 8;
+  constexpr int kBlockCost = 256, kMergeCost = 512, kSplitCost = 8;
   const auto cost = [&](int splits) {
     const int64_t merging = splits > 1 ? kMergeCost + kSplitCost * splits : 0;
     return ceil_div(tiles * splits, slots) * (ceil_div(keys, splits) + kBlockCost) + merging;
@@ -333,25 +330,21 @@ void launch_attention(AttentionArguments call, const Allocate& allocate, Stream 
   const AttentionOptions& options = call.options;
   call.group = heads / call.k.shape[1];
   call.row_tiles = ceil_div(call.group * queries, kTileRows);
-  call.early = knob("attention_early", 0);
-  call.ahead = knob("attention_ahead", 1);
   const int64_t tiles = batch * call.k.shape[1] * call.row_tiles;
 
   // The lengths are on the device, so the splits follow from the most keys that there can be.
   const int64_t capacity = call.k.shape[2] * (options.page_table ? options.page_table.shape[1] : 1);
   const int64_t most_keys = std::min(capacity, options.left + queries);
-  const int warps = kMaxWarps;
-  call.splits =
-      knob("attention_splits",
-           count_splits(tiles, most_keys, kResidentBlocks<T, kHeadSize> * gpu_of(stream).multiprocessors));
+  const int slots = kResidentBlocks<T, kHeadSize> * gpu_of(stream).multiprocessors;
+  call.splits = count_splits(tiles, most_keys, slots);
   const int64_t out_rows = batch * heads * queries;
   if (call.splits > 1)
     call.workspace = allocate(out_rows * call.splits * sizeof(Partial<kHeadSize>) / sizeof(float));
 
   const int rows = std::min<int64_t>(call.group * queries, kTileRows);
   const size_t shared_bytes =
-      sizeof(AttentionMemory<T, kHeadSize>) + warps * rows * sizeof(Partial<kHeadSize>);
-  launch(attention_kernel<T, kHeadSize>, {dim3(tiles, call.splits), dim3(warps * kWarp), shared_bytes},
+      sizeof(AttentionMemory<T, kHeadSize>) + kWarps * rows * sizeof(Partial<kHeadSize>);
+  launch(attention_kernel<T, kHeadSize>, {dim3(tiles, call.splits), dim3(kWarps * kWarp), shared_bytes},
          stream, call);
   if (call.splits > 1)
     launch(merge_splits_kernel<T, kHeadSize>, {dim3(out_rows), dim3(kHeadSize)}, stream, call);

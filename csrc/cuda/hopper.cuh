@@ -54,6 +54,10 @@ struct PhaseBarrier {
   }
 };
 
+__device__ __forceinline__ void prefetch_map(const TileMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
+
 __device__ __forceinline__ void copy_panel(void* panel, const TileMap& map, int batch, int head, int row,
                                            int column, PhaseBarrier& barrier) {
   asm volatile(
@@ -132,10 +136,10 @@ struct TilePlace {
   "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%" \
   "28,%29,"                                                                                                 \
   "%30,%31"
-#define FASTLM_FIRST_64                                                                               \
-  FASTLM_FIRST_32                                                                                     \
-      ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,%54," \
-      "%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define FASTLM_FIRST_64                                                                           \
+  FASTLM_FIRST_32                                                                                 \
+  ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,%54," \
+  "%55,%56,%57,%58,%59,%60,%61,%62,%63"
 #define FASTLM_WGMMA(shape, operands, ...)                                                            \
   if constexpr (std::is_same_v<T, __half>) {                                                          \
     asm volatile("wgmma.mma_async.sync.aligned." shape ".f32.f16.f16 " operands ";" : __VA_ARGS__);   \

@@ -26,8 +26,6 @@ extern const int kRuntimeVersion;
 // Why no kernel can be launched on this machine, or nothing.
 std::string driver_problem();
 
-int knob(const char* name, int value);
-
 // For at most kFewQueries. `update` may be empty; otherwise it is stored in k and v first.
 void attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& out, const Tensor& lse,
                const CacheUpdate& update, const AttentionOptions& options, const Allocate& allocate,

@@ -1,9 +1,9 @@
 // A linear layer on at most 16 rows ("tokens"), with its norm, bias, activation and residual.
 //
 // A block takes tiles of 16 weight rows, and its warps share out the depth. Weights go from global memory to
-// the tensor cores and are read once, so memory bandwidth bounds it. A block asks L2 for its first tile
-// before it waits for the kernel ahead, which keeps the memory busy between the many short kernels of a
-// decode step.
+// the tensor cores and are read once, so memory bandwidth bounds it. A block asks L2 for the start of its
+// first tiles before it waits for the kernel ahead, which keeps the memory busy between the many short
+// kernels of a decode step.
 #include "common/checks.h"
 #include "cuda/norm.cuh"
 #include "cuda/product.cuh"
@@ -11,23 +11,26 @@
 namespace fastlm::cuda {
 namespace {
 
-constexpr int kMaxWarps = 16;
+constexpr int kWarps = 16;
 constexpr int kSteps = 4;  // packs of each row that a lane has in flight
 constexpr int kStepBytes = 16 * kMembers;
 constexpr int kStagePadding = 64;  // bytes; puts the rows that a load touches in different banks
+
+// Blocks on one multiprocessor, as their registers allow.
+template <int kTokenTiles>
+constexpr int kResidentBlocks = kTokenTiles == 1 ? 2 : 1;
 
 struct LinearArguments {
   Tensor x, weight, out;
   LinearOptions options;
   int tiles;
   int warps_per_token;  // while normalising
-  int first_bytes, first_tiles, by_line, early;
 };
 
 template <int kTokens>
 struct alignas(16) LinearMemory {
   MomentsScratch moments;
-  float sums[2][kMaxWarps][kTokens][kTileRows];  // two, so that a tile needs one barrier
+  float sums[2][kWarps][kTokens][kTileRows];  // two, so that a tile needs one barrier
   // The normalised tokens follow.
 };
 
@@ -58,19 +61,18 @@ __device__ __forceinline__ int weight_row(const LinearArguments& call, int tile,
          (call.options.gated && row >= kTileRows / 2 ? width : 0);
 }
 
+// A 128-byte line a thread: 1 KB of each row of two tiles. More than that holds up the kernel ahead.
 template <class T>
-__device__ __forceinline__ void prefetch_tile(const LinearArguments& call, int tile, int bytes) {
-  if (call.by_line) {
-    if (tile >= call.tiles) return;
-    const T* row = call.weight.at<T>(weight_row(call, tile, threadIdx.x % kTileRows));
-    for (int at = threadIdx.x / kTileRows * 128; at < min(bytes, int(call.x.shape[1] * sizeof(T)));
-         at += blockDim.x / kTileRows * 128)
-      prefetch_line(row + at / sizeof(T));
-    return;
+__device__ __forceinline__ void prefetch_weights(const LinearArguments& call) {
+  constexpr int kLines = 8, kTiles = 2;
+  const int tile = blockIdx.x + threadIdx.x / (kTileRows * kLines) * gridDim.x;
+  const int column = threadIdx.x % kLines * 128 / sizeof(T);
+  if (threadIdx.x < kTiles * kTileRows * kLines && tile < call.tiles && column < call.x.shape[1]) {
+    prefetch_line(call.weight.at<T>(weight_row(call, tile, threadIdx.x / kLines % kTileRows)) + column);
   }
-  if (threadIdx.x >= kTileRows || tile >= call.tiles || bytes == 0) return;
-  prefetch(call.weight.at<T>(weight_row(call, tile, threadIdx.x)),
-           min(bytes, int(call.x.shape[1] * sizeof(T))));
+  if (const Tensor& scales = call.options.norm.weight; scales && blockIdx.x == 0 && threadIdx.x == 0) {
+    prefetch(scales.data, scales.shape[0] * size_of(scales.dtype));
+  }
 }
 
 template <class T>
@@ -137,13 +139,13 @@ __device__ __forceinline__ void multiply_tile(const LinearArguments& call, int t
     }
   };
   const int runs_end = depth - depth % (kSteps * kStep);
-  const int own = member_index() * kPackSize<T>;
+  const int own = member_index() * kPackSize<T>, warp = warp_uniform(warp_index());
 #pragma unroll 1
-  for (int first = warp_index() * kSteps * kStep; first < runs_end; first += warp_count() * kSteps * kStep) {
+  for (int first = warp * kSteps * kStep; first < runs_end; first += kWarps * kSteps * kStep) {
     multiply.template operator()<kSteps>(first + own);
   }
   // The last warps, which have the fewest runs, take a step each of what is left.
-  const int rest = runs_end + (warp_count() - 1 - warp_index()) * kStep;
+  const int rest = runs_end + (kWarps - 1 - warp) * kStep;
   if (rest < depth) multiply.template operator()<1>(rest + own);
   if (lanes_add_alone) {
     sums[0][0] = warp_sum<kMembers>(sums[0][0]);
@@ -152,18 +154,13 @@ __device__ __forceinline__ void multiply_tile(const LinearArguments& call, int t
 }
 
 template <class T, int kTokenTiles>
-__global__ void __launch_bounds__(kMaxWarps* kWarp, 3 - kTokenTiles)
+__global__ void __launch_bounds__(kWarps* kWarp, kResidentBlocks<kTokenTiles>)
     linear_kernel(const __grid_constant__ LinearArguments call) {
   const LinearOptions& options = call.options;
   auto& memory = shared_memory<LinearMemory<kTokenTiles * kTileColumns>>();
-  if (call.early) admit_next_kernel();
-  if (options.norm.weight && blockIdx.x == 0 && threadIdx.x == 0) {
-    prefetch(options.norm.weight.data, call.x.shape[1] * size_of(options.norm.weight.dtype));
-  }
-  for (int i = 0; i < call.first_tiles; ++i)
-    prefetch_tile<T>(call, blockIdx.x + i * gridDim.x, call.first_bytes);
+  prefetch_weights<T>(call);
   await_inputs(call);
-  if (!call.early) admit_next_kernel();
+  admit_next_kernel();
 
   const T* x = call.x.at<T>();
   int64_t stride = call.x.stride[0];
@@ -196,8 +193,8 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp, 3 - kTokenTiles)
     const auto product = [&](int tile_row) {
       float sum =
           options.bias ? static_cast<float>(options.bias.at<T>()[weight_row(call, tile, tile_row)]) : 0;
-#pragma unroll 4
-      for (int warp = 0; warp < warp_count(); ++warp) sum += memory.sums[turn][warp][token][tile_row];
+#pragma unroll
+      for (int warp = 0; warp < kWarps; ++warp) sum += memory.sums[turn][warp][token][tile_row];
       return sum;
     };
     float result = activate(product(row), options.activation);
@@ -216,20 +213,10 @@ void launch_linear(LinearArguments call, Stream stream) {
   decline_unless(shared_bytes <= gpu.shared_limit, "the normalised rows do not fit in shared memory");
 
   call.tiles = ceil_div(call.weight.shape[0], kTileRows);
-  const bool few_tiles = call.tiles <= 2 * gpu.multiprocessors;
-  const int warps = kTokenTiles > 1 ? kMaxWarps
-                    : few_tiles
-                        ? (row_bytes > 4096 ? knob("linear_deep_warps", 16) : knob("linear_few_warps", 8))
-                        : knob("linear_warps", 16);
-  call.warps_per_token = warps;
-  while (call.warps_per_token * tokens > warps) call.warps_per_token /= 2;
-  call.first_bytes = knob("linear_first_bytes", 1024);
-  call.first_tiles = knob("linear_first_tiles", 2);
-  call.by_line = knob("linear_by_line", 0);
-  call.early = knob("linear_early", 1);
-  const int blocks =
-      std::min(call.tiles, (kTokenTiles > 1 ? 1 : knob("linear_blocks", 2)) * gpu.multiprocessors);
-  launch(linear_kernel<T, kTokenTiles>, {dim3(blocks), dim3(warps * kWarp), shared_bytes}, stream, call);
+  call.warps_per_token = kWarps;
+  while (call.warps_per_token * tokens > kWarps) call.warps_per_token /= 2;
+  const int blocks = std::min(call.tiles, kResidentBlocks<kTokenTiles> * gpu.multiprocessors);
+  launch(linear_kernel<T, kTokenTiles>, {dim3(blocks), dim3(kWarps * kWarp), shared_bytes}, stream, call);
 }
 
 }  // namespace

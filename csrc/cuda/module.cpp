@@ -1,14 +1,8 @@
 // fastlm._cuda: binds the kernels under the names and signatures of fastlm/backends/contract.py.
-#include <map>
 #include "common/binding.h"
 #include "cuda/kernels.h"
 
 namespace fastlm::cuda {
-static std::map<std::string, int> knobs;
-int knob(const char* name, int value) {
-  auto found = knobs.find(name);
-  return found == knobs.end() ? value : found->second;
-}
 namespace {
 
 namespace py = pybind11;
@@ -41,8 +35,6 @@ void attend(py::handle query, const Tensor& k, const Tensor& v, const Tensor& ou
 
 void bind(py::module_& module) {
   binding::initialise(kOnGpu);
-  module.def("set_knob", [](std::string name, int value) { knobs[name] = value; });
-  module.def("clear_knobs", [] { knobs.clear(); });
   module.attr("RUNTIME_VERSION") = kRuntimeVersion;
   module.def("driver_problem", &driver_problem);
 

@@ -100,17 +100,11 @@ void launch_untyped(const void* kernel, const Grid& grid, Stream stream, void* a
   if (grid.shared_bytes > 48 * 1024) {
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, gpu.shared_limit));
   }
-  if (grid.cluster > 8)
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
-  cudaLaunchAttribute attributes[3] = {};
+  cudaLaunchAttribute attributes[2] = {};
   unsigned count = 0;
-  if (gpu.has_clusters && knob("pdl", 1)) {
+  if (gpu.has_clusters) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
-  }
-  if (knob("carveout", 0)) {
-    attributes[count].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
-    attributes[count++].val.sharedMemCarveout = knob("carveout", 0);
   }
   if (grid.cluster > 1) {
     attributes[count].id = cudaLaunchAttributeClusterDimension;

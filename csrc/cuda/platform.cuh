@@ -53,15 +53,22 @@ __device__ __forceinline__ Layout& shared_memory() {
 template <class T>
 __device__ __forceinline__ const T* in_block(const T* local, int rank) {
 #if __CUDA_ARCH__ >= 900
-  return static_cast<const T*>(__cluster_map_shared_rank(local, rank));
+  // Volatile, or every block's address is worked out early and then takes up registers.
+  const T* mapped;
+  asm volatile("mapa.u64 %0, %1, %2;" : "=l"(mapped) : "l"(local), "r"(rank));
+  return mapped;
 #else
   return local;
 #endif
 }
 
-// The two halves of a barrier over the cluster, for launches whose clusters have several blocks.
+// The two halves of a barrier over the cluster, for launches whose clusters have several blocks. Where the
+// toolkit can, it orders shared memory alone, which spares a fence over the whole GPU.
 __device__ __forceinline__ void cluster_arrive() {
-#if __CUDA_ARCH__ >= 900
+#if __CUDA_ARCH__ >= 900 && CUDART_VERSION >= 12080
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster; barrier.cluster.arrive.relaxed;" ::
+                   : "memory");
+#elif __CUDA_ARCH__ >= 900
   asm volatile("barrier.cluster.arrive;" ::: "memory");
 #endif
 }

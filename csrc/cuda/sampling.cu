@@ -88,7 +88,7 @@ struct RowSampler {
 
   __device__ __forceinline__ RowSampler(const SamplingArguments& call, int64_t index)
       : row(call.logits, index), blocks(call.cluster), memory(shared_memory<SamplingMemory>()) {
-    run = Run{0, row.packs()}.part(rank() * warp_count() + warp_index(), blocks * warp_count());
+    run = Run{0, row.packs()}.part(rank() * warp_count() + warp_uniform(warp_index()), blocks * warp_count());
     if (threadIdx.x == 0) memory.target_run = {};
     rate = over_temperature(kLog2E, call.options.temperature[index]);
     for_each_batch([&](const auto& packs) { total.add(packs, rate); });
@@ -116,10 +116,7 @@ struct RowSampler {
     // The packs take turns in one place, for code that runs once is bound by fetching its instructions.
 #pragma unroll 1
       for (int turn = 0; turn < kLoadsInFlight; ++turn) {
-        if (packs[0].max() >= least) {
-#pragma unroll
-          for (int i = 0; i < kSize; ++i) visit(packs[0][i]);
-        }
+        if (packs[0].max() >= least) visit(packs[0]);
 #pragma unroll
         for (int index = 1; index < kLoadsInFlight; ++index) packs[index - 1] = packs[index];
       }
@@ -142,6 +139,11 @@ struct RowSampler {
     tally.ties += x == cut.value;
   }
 
+  __device__ __forceinline__ void count(Tally& tally, const Pack<T>& pack) const {
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) count(tally, pack[i]);
+  }
+
   // The kept mass of a run that starts at the row's start.
   __device__ __forceinline__ Weight kept_mass(Tally tally) const {
     return tally.mass + min(tally.ties, cut.ties) * __float2ull_rn(kept_weight(cut.value) * unit);
@@ -149,7 +151,7 @@ struct RowSampler {
 
   __device__ __forceinline__ Tallies tally_block() const {
     Tally own;
-    for_each(fmaxf(cut.value, -FLT_MAX), [&](float x) { count(own, x); });
+    for_each(fmaxf(cut.value, -FLT_MAX), [&](const Pack<T>& pack) { count(own, pack); });
     own = own.summed();
     if (lane_index() == 0) memory.warps[warp_index()] = own;
     __syncthreads();
@@ -177,7 +179,7 @@ struct RowSampler {
 
   __device__ __forceinline__ void keep_top_k(uint32_t k) {
     // Past 150 halvings a float32 weight is 0, whether or not the token is among the k.
-    const Crossing crossing = cross([](float) { return Weight{1}; }, 150, k);
+    const Crossing crossing = cross([](float x) { return Weight{x != -INFINITY}; }, 150, k);
     cut = {crossing.value, static_cast<uint32_t>(crossing.remaining)};
   }
 
@@ -200,8 +202,7 @@ struct RowSampler {
       Pack<T> pack[1];
       row.load(pack, first + lane_index(), 1, run.end);
       Tally own;
-#pragma unroll
-      for (int i = 0; i < kSize; ++i) count(own, pack[0][i]);
+      count(own, pack[0]);
       const Tally through = before + own.scanned();
       if (__ballot_sync(kAllLanes, visit(pack[0], row.column(first + lane_index()), through - own, through)))
         return;
@@ -259,19 +260,18 @@ __global__ void __launch_bounds__(kMaxThreads)
   await_inputs(call);
   admit_next_kernel();
   const SamplingOptions& options = call.options;
-  const int64_t index = blockIdx.x / call.cluster;
-  const bool in_range = options.in_range(index);
-  const int64_t top_k = options.temperature[index] == 0 ? 1 : options.top_k[index];
-  const double top_p = options.top_p[index];
+  const int index = blockIdx.x / call.cluster;
+  const bool in_range = options.in_range(index);  // which also brings them into L1
   RowSampler<T> sampler(call, index);
   const int width = sampler.row.width;
 
   if (in_range && sampler.total.sum > 0) {
+    const int64_t top_k = options.temperature[index] == 0 ? 1 : options.top_k[index];
     if (top_k == 1) {
       sampler.cut = {sampler.total.max, 1};
     } else {
       if (top_k < width) sampler.keep_top_k(top_k);
-      if (top_p < 1) sampler.keep_top_p(top_p);
+      if (options.top_p[index] < 1) sampler.keep_top_p(options.top_p[index]);
     }
     sampler.min_p = options.min_p[index];
     const Tallies tallies = sampler.tally_row();
@@ -302,11 +302,15 @@ void sample(const Tensor& logits, const Tensor& result, bool probs, const Sampli
   const int64_t rows = logits.shape[0];
   decline_unless(rows < 1 << 27, "there are too many rows");
   const int64_t packs = ceil_div(logits.shape[1] * size_of(logits.dtype), 16);
-  // As many blocks as make one wave. Each one adds to the cost of the barriers, so the widest has small ones.
+  // As many blocks as surely make one wave: clusters of 4 or 8 cannot use every multiprocessor.
+  const auto is_too_many = [&](int blocks) {
+    return rows * blocks > gpu.multiprocessors / (blocks > 2 ? 2 : 1) || blocks * kMaxThreads > packs;
+  };
   int cluster = gpu.max_cluster();
-  while (cluster > 1 && (rows * cluster > gpu.multiprocessors || cluster * kMaxThreads > packs)) cluster /= 2;
-  cluster = knob("sample_cluster", cluster);
-  const int wanted_threads = knob("sample_threads", cluster == 8 ? kMaxThreads / 2 : kMaxThreads);
+  while (cluster > 1 && is_too_many(cluster)) cluster /= 2;
+  // Half-size blocks have quicker barriers, and two fit a multiprocessor.
+  const int wanted_threads =
+      cluster == kMaxCluster || rows > gpu.multiprocessors ? kMaxThreads / 2 : kMaxThreads;
   const unsigned threads = std::min<int64_t>(round_up(packs, kWarp), wanted_threads);
   const Grid grid = {dim3(rows * cluster), dim3(threads), sizeof(SamplingMemory), cluster};
   with_type(logits.dtype, [&]<class T>(T) {

@@ -29,6 +29,7 @@ struct Order {
 };
 
 constexpr int kGroupBins = 2 * kWarp;  // a warp searches a group's bins, or all the groups, two to a lane
+constexpr int kAtOnce = 4;             // values that a thread adds to the histogram together
 constexpr int kBinBits = 12;
 constexpr int kBins = 1 << kBinBits;
 
@@ -53,10 +54,17 @@ struct alignas(16) Histogram {
     }
   }
 
-  __device__ __forceinline__ void add(int bin, Weight weight) {
-    const uint32_t low_part = weight;
-    const uint32_t high_part = (weight + atomicAdd(low + bin, low_part)) >> 32;
-    if (high_part) atomicAdd(high + bin, high_part);
+  // All the additions start before the first is waited for.
+  __device__ __forceinline__ void add(const int (&bins)[kAtOnce], const Weight (&weights)[kAtOnce]) {
+    uint32_t carried[kAtOnce], any_carried = 0;
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      carried[i] = (weights[i] + atomicAdd(low + bins[i], static_cast<uint32_t>(weights[i]))) >> 32;
+      any_carried |= carried[i];
+    }
+    if (!any_carried) return;
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) atomicAdd(high + bins[i], carried[i]);
   }
 
   __device__ __forceinline__ Weight operator[](int bin) const { return Weight{high[bin]} << 32 | low[bin]; }
@@ -103,8 +111,8 @@ struct alignas(16) Histogram {
 };
 
 // Searches the values from `largest` down to about `floor`; if they weigh less than `total`, the crossing
-// lies just below them. for_each(least, visit) visits at least those of this thread's values that reach
-// `least`.
+// lies just below them. for_each(least, visit) visits at least those of this thread's packs that reach
+// `least`, and weigh(-inf) is 0.
 template <class T, class ForEach, class Weigh>
 __device__ __forceinline__ Crossing select(ForEach for_each, Weigh weigh, float largest, float floor,
                                            Weight total, int blocks, Histogram& histogram) {
@@ -113,13 +121,22 @@ __device__ __forceinline__ Crossing select(ForEach for_each, Weigh weigh, float 
   while (true) {
     const uint32_t span = static_cast<uint32_t>(top) - bottom;
     const int shift = max(0, 32 - __clz(span) - kBinBits);
-    const float least = Order<T>::value(bottom);
-    const float most = Order<T>::value(top);
     histogram.clear();
     __syncthreads();
-    for_each(least, [&](float x) {
-      if (x >= least && x <= most)
-        histogram.add((static_cast<uint32_t>(top) - Order<T>::key(x)) >> shift, weigh(x));
+    for_each(Order<T>::value(bottom), [&](const Pack<T>& pack) {
+#pragma unroll
+      for (int first = 0; first < kPackSize<T>; first += kAtOnce) {
+        int bins[kAtOnce];
+        Weight weights[kAtOnce];
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) {
+          // A value that is out of question adds 0, in the lane's own bank: that costs less than a branch.
+          const uint32_t below_top = static_cast<uint32_t>(top) - Order<T>::key(pack[first + i]);
+          bins[i] = below_top <= span ? below_top >> shift : lane_index();
+          weights[i] = weigh(below_top <= span ? pack[first + i] : -INFINITY);
+        }
+        histogram.add(bins, weights);
+      }
     });
     __syncthreads();
     histogram.sum_groups();

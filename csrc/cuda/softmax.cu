@@ -10,6 +10,8 @@ namespace {
 
 constexpr int kMaxThreads = 1024;
 constexpr int kNarrowRowsPerBlock = 4;
+// A block that holds a wide row loads nothing for most of its life, so it asks L2 for a row this far on.
+constexpr int64_t kBytesAhead = 4 << 20;
 
 struct SoftmaxArguments {
   Tensor x, out;
@@ -43,7 +45,7 @@ template <class T, int kPacks>
 __global__ void __launch_bounds__(kMaxThreads) softmax_kernel(const __grid_constant__ SoftmaxArguments call) {
   await_inputs(call);
   admit_next_kernel();
-  const int64_t row_index = int64_t{blockIdx.x / call.cluster} * blockDim.y + threadIdx.y;
+  const int row_index = blockIdx.x / call.cluster * blockDim.y + threadIdx.y;
   if (row_index >= call.x.shape[0]) return;
   const LogitRow<T> row(call.x, row_index);
   const int first = blockIdx.x % call.cluster * blockDim.x * kPacks + threadIdx.x;
@@ -88,15 +90,15 @@ void launch_softmax(SoftmaxArguments call, Stream stream) {
   const Gpu& gpu = gpu_of(stream);
   const int64_t rows = call.x.shape[0];
   const int64_t packs = ceil_div(call.x.shape[1], kPackSize<T>) + !is_packed(call.x);
-  const bool few_rows = rows * gpu.max_cluster() <= gpu.multiprocessors;
-  int per_thread = knob("softmax_packs", packs <= 2048 ? 4 : 8);
-  if (few_rows && packs <= 2 * kMaxThreads * gpu.max_cluster()) per_thread = 2;
-  const int wanted_threads = knob("softmax_threads", few_rows || packs <= 2048 ? 512 : 128);
-  call.cluster = std::min<int64_t>(ceil_div(packs, per_thread * wanted_threads),
-                                   knob("softmax_cluster", gpu.max_cluster()));
+  // A few rows are done soonest by many threads. Many wide rows do best with full registers and small blocks.
+  const bool spread =
+      rows * gpu.max_cluster() <= gpu.multiprocessors && packs <= 2 * kMaxThreads * gpu.max_cluster();
+  const int per_thread = spread ? 2 : packs <= 1024 ? 4 : 8;
+  const int wanted_threads = spread || packs <= 2048 ? 512 : 128;
+  call.cluster = std::min<int64_t>(ceil_div(packs, per_thread * wanted_threads), gpu.max_cluster());
   const int64_t threads = round_up(ceil_div(packs, per_thread * call.cluster), kWarp);
   decline_unless(threads <= kMaxThreads && rows < 1 << 27, "the rows are too wide or too many");
-  call.rows_ahead = ceil_div<int64_t>(knob("softmax_ahead", 0) * 64, packs);
+  call.rows_ahead = per_thread == 8 ? ceil_div(kBytesAhead / 16, packs) : 0;
   const unsigned rows_per_block = threads == kWarp ? kNarrowRowsPerBlock : 1;
   const Grid grid = {dim3(ceil_div(rows, rows_per_block) * call.cluster), dim3(threads, rows_per_block),
                      sizeof(Normaliser<float>::Scratch), call.cluster};

@@ -35,26 +35,36 @@ struct LogitRow {
   __device__ __forceinline__ void load(Pack<T> (&loaded)[kCount], int first, int step, int end) const {
     const int whole_end = min(end, (lead + width) / kSize);
     const bool cut_short = first == 0 && lead > 0;
+    const T* place = start + column(first);
 #pragma unroll
     for (int index = 0; index < kCount; ++index) {
       const int pack = first + index * step;
       loaded[index] = Pack<T>::of([](int) { return -INFINITY; });
-      if (pack < whole_end && (index > 0 || !cut_short)) loaded[index] = Pack<T>::load(start + column(pack));
+      if (pack < whole_end && (index > 0 || !cut_short)) loaded[index] = Pack<T>::load(place);
+      place += step * kSize;
     }
     // The edges come last, so that the loads above are all in flight at once.
-    if (cut_short) loaded[0] = load_edge(-lead);
+    if (cut_short) load_edge(loaded[0], -lead);
     if (whole_end == end || whole_end < first || whole_end >= first + kCount * step) return;
-    const Pack<T> last = load_edge(column(whole_end));
 #pragma unroll
     for (int index = 0; index < kCount; ++index) {
-      if (first + index * step == whole_end) loaded[index] = last;
+      if (first + index * step == whole_end) load_edge(loaded[index], column(whole_end));
     }
   }
 
  private:
-  __device__ __forceinline__ Pack<T> load_edge(int first) const {
-    return Pack<T>::of(
-        [&](int i) { return holds(first + i) ? static_cast<float>(start[first + i]) : -INFINITY; });
+  // Elements are shifted in one at a time, which costs the common path few registers and little code.
+  __device__ __forceinline__ void load_edge(Pack<T>& pack, int first) const {
+    using Bits = std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>;
+#pragma unroll 1
+    for (int column = first; column < first + kSize; ++column) {
+      const uint32_t latest = same_bits<Bits>(holds(column) ? start[column] : static_cast<T>(-INFINITY));
+#pragma unroll
+      for (int word = 0; word < 4; ++word) {
+        const uint64_t above = word < 3 ? pack.words[word + 1] : latest;
+        pack.words[word] = (above << 32 | pack.words[word]) >> 8 * sizeof(T);
+      }
+    }
   }
 };
 

@@ -25,7 +25,7 @@ struct Warpgroup {
   const int group;
   const int warp_row = group * kGroupRows + warp_index() % 4 * kTileRows;
   const float rate = call.options.scale * kLog2E;
-  int tiles_used = 0;
+  int jobs_used = 0, tiles_used = 0;
   int warp_position;
 
   float scores[kTileKeys / 2];
@@ -33,6 +33,9 @@ struct Warpgroup {
   float outputs[kWidth / 2];
   Normaliser<float> totals[2];
   float shrink[2];
+  float offsets[2];  // a weight is 2**(score * rate - offset)
+  bool raised;       // the last tile changed the maxima
+  bool huge;         // a maximum is too large for an offset, so the scores lose it first
 
   template <class Label>
   static __device__ __forceinline__ void free(Slot<Label>& slot) {
@@ -49,7 +52,7 @@ struct Warpgroup {
   }
 
   __device__ __forceinline__ void start_scores(int stage) {
-    const TilePlace q(memory.q[0][group * kGroupRows], 0), k(memory.k[stage][0][0], 0);
+    const TilePlace q(memory.q[jobs_used % kStages][0][group * kGroupRows], 0), k(memory.k[stage][0][0], 0);
     begin_products();
     product_with_transpose<T, false>(scores, q.at(0), k.at(0));
 #pragma unroll
@@ -105,9 +108,38 @@ struct Warpgroup {
       for (int index = 0; index < kTileKeys / 4; ++index) {
         const int column = index / 2 * kTileColumns + index % 2;
         const uint32_t bits = visible.words[column / 32] >> 2 * member_index();
-        if (!(bits & 1u << column % 32)) scores[index / 2 * 4 + 2 * row + index % 2] = -INFINITY;
+        if (!(bits & 1u << column % 32)) score(row, index) = -INFINITY;
       }
     }
+  }
+
+  __device__ __forceinline__ float& score(int row, int index) {
+    return scores[index / 2 * 4 + 2 * row + index % 2];
+  }
+
+  // A maximum may lag by a factor of 2**kSlack, so that most tiles need not rescale the outputs.
+  __device__ __forceinline__ void follow_maxima() {
+    constexpr float kSlack = 8;
+    constexpr float kLargestOffset = 1024;  // which is rounded by less than half precision shows
+    float largest[2];
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      largest[row] = totals[row].max;
+#pragma unroll
+      for (int index = 0; index < kTileKeys / 4; ++index)
+        largest[row] = fmaxf(largest[row], score(row, index));
+    }
+    raised =
+        __any_sync(kAllLanes, fmaxf(largest[0] - totals[0].max, largest[1] - totals[1].max) * rate > kSlack);
+    if (!raised) return;
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const float max = warp_max<kMembers>(largest[row]);
+      shrink[row] = fast_exp2((totals[row].max - max) * rate);
+      totals[row] = {max, totals[row].sum * shrink[row]};
+      offsets[row] = max * rate;
+    }
+    huge = __any_sync(kAllLanes, fmaxf(fabsf(offsets[0]), fabsf(offsets[1])) > kLargestOffset);
   }
 
   // Turns a tile's scores into weights, in place.
@@ -116,20 +148,16 @@ struct Warpgroup {
     const KeyTile tile = slot.label;
     free(slot);
     hide(tile);
+    follow_maxima();
+    if (huge) {
+      offsets[0] = offsets[1] = 0;
 #pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      const auto score = [&](int index) -> float& { return scores[index / 2 * 4 + 2 * row + index % 2]; };
-      float largest = totals[row].max;
+      for (int index = 0; index < kTileKeys / 2; ++index) scores[index] -= totals[index / 2 % 2].max;
+    }
 #pragma unroll
-      for (int index = 0; index < kTileKeys / 4; ++index) largest = fmaxf(largest, score(index));
-      largest = warp_max<kMembers>(largest);
-      shrink[row] = fast_exp2((totals[row].max - largest) * rate);
-      totals[row] = {largest, totals[row].sum * shrink[row]};
-#pragma unroll
-      for (int index = 0; index < kTileKeys / 4; ++index) {
-        score(index) = totals[row].weight(score(index), rate);
-        totals[row].sum += score(index);
-      }
+    for (int index = 0; index < kTileKeys / 2; ++index) {
+      scores[index] = fast_exp2(fmaf(scores[index], rate, -offsets[index / 2 % 2]));
+      totals[index / 2 % 2].sum += scores[index];
     }
     pin(scores);
   }
@@ -148,7 +176,6 @@ struct Warpgroup {
     start_scores(tiles_used % kStages);
     pass_turn();
     await_products<0>(scores);
-    if (key_tiles == 1) free(memory.q_slot);
     exponentiate(tiles_used);
     round_weights();
     if (key_tiles > 1) await_keys(tiles_used + 1);
@@ -160,15 +187,16 @@ struct Warpgroup {
       start_outputs(last % kStages);
       pass_turn();
       await_products<1>(scores);
-      if (left == 1) free(memory.q_slot);
       exponentiate(tiles_used);
       // This wait's branch also stops ptxas from moving the next one above the exponentials.
       if (left > 1) await_keys(tiles_used + 1);
       await_products<0>(outputs);
       free(memory.v_slots[last % kStages]);
       round_weights();
+      if (raised) {
 #pragma unroll
-      for (int index = 0; index < kWidth / 2; ++index) outputs[index] *= shrink[index / 2 % 2];
+        for (int index = 0; index < kWidth / 2; ++index) outputs[index] *= shrink[index / 2 % 2];
+      }
     }
     const int last = tiles_used++;
     await_values(last);
@@ -211,16 +239,19 @@ struct Warpgroup {
 
   __device__ __forceinline__ void run() {
     if (group == Memory::kGroups - 1) pass_turn();
-    for (int use = 0;; ++use) {
-      memory.q_slot.filled.wait(use);
-      const Job job = memory.q_slot.label;
-      const int key_tiles = warp_uniform(job.key_tiles);
+    for (;; ++jobs_used) {
+      Slot<Job>& slot = memory.q_slots[jobs_used % kStages];
+      slot.filled.wait(jobs_used / kStages);
+      const int key_tiles = warp_uniform(slot.label.key_tiles);
       if (key_tiles < 0) break;
-      warp_position = job.first_position + warp_row;
+      warp_position = slot.label.first_position + warp_row;
       totals[0] = totals[1] = {};
+      huge = true;
 #pragma unroll
       for (float& output : outputs) output = 0;
-      key_tiles > 0 ? attend(key_tiles) : free(memory.q_slot);
+      if (key_tiles > 0) attend(key_tiles);
+      const Job job = slot.label;
+      free(slot);
       store(job);
     }
     if (group == 0) take_turn();
@@ -238,10 +269,15 @@ __global__ void __launch_bounds__((TiledMemory<T, kWidth>::kGroups + 1) * kGroup
       slot.filled.initialise(1);
       slot.freed.initialise(4 * Memory::kGroups);
     };
-    initialise(memory.q_slot);
+    for (auto& slot : memory.q_slots) initialise(slot);
     for (auto& slot : memory.k_slots) initialise(slot);
     for (auto& slot : memory.v_slots) initialise(slot);
     publish_shared();
+  }
+  if (threadIdx.x == kWarp) {
+    prefetch_map(call.q);
+    prefetch_map(call.k);
+    prefetch_map(call.v);
   }
   __syncthreads();
   await_inputs(call);
@@ -284,10 +320,7 @@ void launch_tiled(const Tensor& q, const Tensor& k, const Tensor& v, TiledArgume
   call.tiles = tiles;
   call.heads = batch * heads;
   const int64_t key_head_bytes = k.shape[2] * 2 * kWidth * sizeof(T);
-  call.section = std::min(
-      std::max<int64_t>((int64_t{knob("section_mb", kSectionBytes >> 20)} << 20) / key_head_bytes, 1) *
-          call.group,
-      batch * heads);
+  call.section = std::min(std::max<int64_t>(kSectionBytes / key_head_bytes, 1) * call.group, batch * heads);
   call.q = map_tiles(q, Memory::kRows, stream);
   call.k = map_tiles(k, kTileKeys, stream);
   call.v = map_tiles(v, kTileKeys, stream);

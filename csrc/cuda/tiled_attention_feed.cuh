@@ -62,7 +62,7 @@ struct KeyTile {
   int first_position;
 };
 
-// A buffer that the feeder fills and the warpgroups then free. Use number n is phase n of both barriers.
+// A buffer that the feeder fills and the warpgroups then free. Each use is a phase of both barriers.
 template <class Label>
 struct Slot {
   Label label;
@@ -76,11 +76,11 @@ struct TiledMemory {
   static constexpr int kRows = kGroups * kGroupRows;
   static constexpr int kPanels = kWidth / kPanel;
 
-  T q[kPanels][kRows][kPanel];
+  T q[kStages][kPanels][kRows][kPanel];
   T k[kStages][kPanels][kTileKeys][kPanel];
   T v[kStages][kPanels][kTileKeys][kPanel];
   T out[kRows][kWidth + 8];  // padded so that a warp's rows lie in different banks
-  Slot<Job> q_slot;
+  Slot<Job> q_slots[kStages];
   Slot<KeyTile> k_slots[kStages], v_slots[kStages];
 };
 
@@ -91,15 +91,18 @@ struct Feeder {
   const TiledArguments& call;
   Memory& memory;
   int jobs_fed = 0, tiles_fed = 0;
+  uint32_t taken = 0;  // in the first lane, what the count of jobs was when this block last added to it
   Job job;
   int key_start, key_count;  // of the job's sequence
 
   template <class Label, int kRows>
-  __device__ __forceinline__ void fill(Slot<Label>& slot, int use, const Label& label,
-                                       T (&tile)[Memory::kPanels][kRows][kPanel], const TileMap& map,
-                                       int head, int row) {
+  __device__ __forceinline__ void fill(Slot<Label> (&slots)[kStages],
+                                       T (&tiles)[kStages][Memory::kPanels][kRows][kPanel], int use,
+                                       const Label& label, const TileMap& map, int head, int row) {
+    Slot<Label>& slot = slots[use % kStages];
+    auto& tile = tiles[use % kStages];
     if (lane_index() == 0) {
-      slot.freed.wait(use - 1);
+      slot.freed.wait(use / kStages - 1);
       slot.label = label;
       slot.filled.arrive_expecting(sizeof(tile));
 #pragma unroll
@@ -142,6 +145,10 @@ struct Feeder {
            first + key_count - queries};
   }
 
+  __device__ __forceinline__ void take_next_job() {
+    if (call.jobs_taken && lane_index() == 0) taken = atomicAdd(call.jobs_taken, 1u);
+  }
+
   __device__ __forceinline__ void feed_job() {
     const int begin = max(job.first_position, call.options.left) - call.options.left;
     const int end = min(job.first_position + job.rows + call.options.right, key_count);
@@ -158,42 +165,46 @@ struct Feeder {
     };
     for (int tile = first_tile; tile < end_tile; tile += kWarp) job.key_tiles += __popc(shown_from(tile));
 
-    // In the order of need: a tile's values come after the next tile's keys, and q after the first keys.
+    fill(memory.q_slots, memory.q, jobs_fed++, job, call.q, job.head, job.first_row);
+
+    // In the order of need: a tile's values come after the next tile's keys.
     const int key_head = job.head / call.group;
+    const int last_use = tiles_fed + job.key_tiles - 1;
     int previous = -1;
-    const auto fill_lagging = [&] {
-      if (previous < 0)
-        return fill(memory.q_slot, jobs_fed++, job, memory.q, call.q, job.head, job.first_row);
-      const int use = tiles_fed - 1;
+    const auto fill_values = [&] {
+      if (previous < 0) return;
       const KeyTile label = {present_in(previous), previous * kTileKeys};
-      fill(memory.v_slots[use % kStages], use / kStages, label, memory.v[use % kStages], call.v, key_head,
+      fill(memory.v_slots, memory.v, tiles_fed - 1, label, call.v, key_head,
            key_start + label.first_position);
     };
     for (int first = first_tile; first < end_tile; first += kWarp) {
       for (uint32_t shown = shown_from(first); shown; shown &= shown - 1) {
+        // As late as still hides the wait for it, so that the blocks end together.
+        if (tiles_fed == last_use) take_next_job();
         const int tile = first + __ffs(shown) - 1;
         const KeyTile label = {present_in(tile), tile * kTileKeys};
-        fill(memory.k_slots[tiles_fed % kStages], tiles_fed / kStages, label, memory.k[tiles_fed % kStages],
-             call.k, key_head, key_start + label.first_position);
-        fill_lagging();
+        fill(memory.k_slots, memory.k, tiles_fed, label, call.k, key_head, key_start + label.first_position);
+        fill_values();
         previous = tile;
         ++tiles_fed;
       }
     }
-    fill_lagging();
+    fill_values();
   }
 
   __device__ __forceinline__ void run() {
     for (uint32_t index = blockIdx.x; index < static_cast<uint32_t>(call.tiles * call.heads);) {
       locate(index);
       if (job.rows > 0) feed_job();
+      if (job.key_tiles == 0) take_next_job();
       if (!call.jobs_taken) break;
-      index = warp_uniform(lane_index() == 0 ? gridDim.x + atomicAdd(call.jobs_taken, 1u) : 0);
+      index = gridDim.x + warp_uniform(taken);
     }
     if (lane_index() > 0) return;
-    memory.q_slot.freed.wait(jobs_fed - 1);
-    memory.q_slot.label.key_tiles = -1;
-    memory.q_slot.filled.arrive();
+    Slot<Job>& slot = memory.q_slots[jobs_fed % kStages];
+    slot.freed.wait(jobs_fed / kStages - 1);
+    slot.label.key_tiles = -1;
+    slot.filled.arrive();
   }
 };
 

@@ -59,7 +59,7 @@ def _is_broken(problem, sequence):
 
 
 @triton.jit
-def _finish(problem, out, lse, stats, sequence, head, queries, values, largest, total):
+def _finish(problem, out, lse, stats, sequence, head, first_query, values, largest, total):
     """Adds the sink, divides by the total and stores a tile's results."""
     if problem.key_lengths is not None:
         total = tl.where(_is_broken(problem, sequence), float("nan"), total)
@@ -77,8 +77,12 @@ def _finish(problem, out, lse, stats, sequence, head, queries, values, largest, 
         factor *= problem.dropout.boost
     values = tl.where(empty[:, None], 0.0, values * factor[:, None])
 
+    first_row = sequence.query_start + first_query
+    store_rows(
+        out, sequence.batch, head, first_row, sequence.queries - first_query, values, problem.VALUE_SIZE
+    )
+    queries = first_query + tl.arange(0, values.shape[0])
     inside = queries < sequence.queries
-    store_rows(out, sequence.batch, head, sequence.query_start + queries, inside, values, problem.VALUE_SIZE)
     offsets = row_offsets(problem, sequence, head, queries)
     if lse is not None:
         tl.store(lse + offsets, top + tl.log(total), mask=inside)
@@ -152,14 +156,15 @@ def attention_kernel(
                 )
             v = load_keys(
                 problem, problem.v, v_descriptor if problem.NO_PADDING or not MASKED else None,
-                sequence, key_head, first, present if MASKED else None, STEP, problem.VALUE_SIZE, problem.VALUE_WIDTH,
+                sequence, key_head, first, present if MASKED else None,
+                STEP, problem.VALUE_SIZE, problem.VALUE_WIDTH,
             )  # fmt: skip
             values = tl.dot(
                 weights.to(v.dtype), v, values * shrink[:, None], input_precision=problem.PRECISION
             )
 
     if partials is None:
-        _finish(problem, out, lse, stats, sequence, head, queries, values, largest, total)
+        _finish(problem, out, lse, stats, sequence, head, first_query, values, largest, total)
     else:
         rows = _partial_rows(problem, partials, sequence, head, queries, tl.program_id(1))
         tl.store(rows[:, None] + tl.arange(0, problem.VALUE_WIDTH)[None, :], values, mask=inside[:, None])
@@ -189,7 +194,7 @@ def attention_merge_kernel(problem, out, lse, stats, partials, splits, OWN: tl.c
         values = values * shrink[:, None] + part * share[:, None]
         total = total * shrink + part_total * share
         largest = raised
-    _finish(problem, out, lse, stats, sequence, head, queries, values, largest, total)
+    _finish(problem, out, lse, stats, sequence, head, first_query, values, largest, total)
 
 
 def _count_splits(problem: Problem, programs: int, tiles: Tiles) -> int:
@@ -204,7 +209,7 @@ def attention(
     with on_device(q):
         problem = describe(q, k, v, options)
         if not head_fits(problem, training=saved is not None):
-            raise NotImplementedError("the head is too large for this card's shared memory")
+            raise NotImplementedError("it serves head sizes up to 512, as far as shared memory allows")
         surveyed = survey(problem)
         if surveyed is not None:
             problem = problem._replace(key_mask=surveyed.seen_keys)

@@ -197,7 +197,7 @@ def attention_queries_kernel(
             )
     gradient = tl.where(rows.largest[:, None] == INFINITY, 0.0, gradient * problem.scale)
     store_rows(
-        grad_q, sequence.batch, head, sequence.query_start + queries, inside, gradient, problem.KEY_SIZE
+        grad_q, sequence.batch, head, first_row, sequence.queries - first_query, gradient, problem.KEY_SIZE
     )
 
 
@@ -213,7 +213,8 @@ def attention_keys_kernel(
     # NaN in a key that nobody sees spoils only that key's own gradients, which are cleared at the end.
     k, v = _load_keys_and_values(problem, (None, None), sequence, key_head, first_key, inside, OWN)
     seen = tl.zeros([OWN], tl.int1)
-    for member in range(problem.group):
+    # What the compiler would hoist out of this loop and the masked one does not fit in the registers.
+    for member in tl.range(problem.group, disable_licm=True):
         head = key_head * problem.group + member
         present = keys_present(problem, sequence, head, keys)
         seen |= present
@@ -221,7 +222,7 @@ def attention_keys_kernel(
         if terms.merged is not None:
             walk = mask_all_if(walk, tl.load(terms.too_large + sequence.index * problem.heads + head) != 0)
         for MASKED in tl.static_range(2):
-            for index in range(count_tiles(walk, MASKED)):
+            for index in tl.range(count_tiles(walk, MASKED), disable_licm=MASKED == 1):
                 first = tile_start(plan, walk, index, STEP, MASKED)
                 rows = _load_queries(
                     problem, terms,
@@ -240,9 +241,9 @@ def attention_keys_kernel(
     if not problem.NO_PADDING:
         key_gradient = tl.where(seen[:, None], key_gradient, 0.0)
         value_gradient = tl.where(seen[:, None], value_gradient, 0.0)
-    keys += sequence.key_start
-    store_rows(grad_k, sequence.batch, key_head, keys, inside, key_gradient * problem.scale, problem.KEY_SIZE)
-    store_rows(grad_v, sequence.batch, key_head, keys, inside, value_gradient, problem.VALUE_SIZE)
+    where = (sequence.batch, key_head, sequence.key_start + first_key, sequence.keys - first_key)
+    store_rows(grad_k, *where, key_gradient * problem.scale, problem.KEY_SIZE)
+    store_rows(grad_v, *where, value_gradient, problem.VALUE_SIZE)
 
 
 @triton.jit

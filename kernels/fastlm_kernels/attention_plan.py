@@ -109,7 +109,7 @@ def place(index, shape):
     """An index into a 4-D shape, as batch, head, row and column."""
     index = tl.cast(index, tl.int32)
     head = index // shape[3] // shape[2]
-    return head // shape[1], (head % shape[1]).to(tl.int64), index // shape[3] % shape[2], index % shape[3]
+    return head // shape[1], head % shape[1], index // shape[3] % shape[2], index % shape[3]
 
 
 @triton.jit

@@ -17,9 +17,11 @@ class Tiles(NamedTuple):
     warps: int
     stages: int
     tma: bool = False
+    registers: int | None = None  # a cap that lets one more program share the processor
 
     def launch_options(self) -> dict[str, int]:
-        return {"OWN": self.own, "STEP": self.step, "num_warps": self.warps, "num_stages": self.stages}
+        options = {"OWN": self.own, "STEP": self.step, "num_warps": self.warps, "num_stages": self.stages}
+        return options if self.registers is None else options | {"maxnreg": self.registers}
 
 
 class Row(NamedTuple):
@@ -31,38 +33,43 @@ class Row(NamedTuple):
 # By the widest head that the row serves, in half precision.
 # Two small programs to a processor beat one large one: one multiplies while the other exponentiates.
 HOPPER = {
-    64: Row(Tiles(64, 128, 4, 2, True), Tiles(64, 64, 4, 3, True), Tiles(64, 64, 4, 2, True)),
+    64: Row(Tiles(64, 64, 4, 2, True, 128), Tiles(64, 64, 4, 3, True), Tiles(64, 64, 4, 3, True)),
     128: Row(Tiles(64, 64, 4, 3, True), Tiles(64, 64, 4, 2, True), Tiles(64, 32, 4, 3, True)),
-    256: Row(Tiles(128, 64, 8, 2, True), Tiles(128, 32, 8, 2, True), Tiles(64, 32, 8, 2, True)),
+    256: Row(Tiles(128, 64, 8, 2, True), Tiles(128, 32, 8, 3, True), Tiles(64, 64, 8, 2, True)),
     512: Row(Tiles(32, 32, 8, 2), Tiles(32, 32, 8, 1), Tiles(16, 32, 8, 1)),
 }
+# Three stages of a bias would leave no room for the second program.
+HOPPER_WITH_BIAS = HOPPER | {128: HOPPER[128]._replace(forward=Tiles(128, 64, 8, 2, True, 128))}
 AMPERE = {
     64: Row(Tiles(128, 64, 8, 3), Tiles(64, 32, 4, 3), Tiles(64, 16, 4, 3)),
-    128: Row(Tiles(128, 64, 8, 3), Tiles(128, 32, 8, 3), Tiles(64, 32, 8, 3)),
+    128: Row(Tiles(128, 64, 8, 3), Tiles(128, 32, 8, 3), Tiles(64, 16, 4, 3)),
     256: Row(Tiles(64, 32, 4, 2), Tiles(32, 32, 8, 2), Tiles(32, 32, 8, 2)),
     512: Row(Tiles(32, 16, 8, 2), Tiles(16, 16, 8, 1), Tiles(16, 16, 8, 1)),
 }
+BLACKWELL = AMPERE | {128: AMPERE[128]._replace(keys=Tiles(64, 32, 8, 3, True))}
+TABLES = {"sm_90": HOPPER, "sm_100": BLACKWELL}
 FLOAT32 = {
-    64: Row(Tiles(64, 32, 4, 2), Tiles(64, 32, 4, 2), Tiles(64, 32, 4, 2)),
-    128: Row(Tiles(64, 32, 4, 2), Tiles(32, 16, 4, 2), Tiles(32, 16, 4, 2)),
+    64: Row(Tiles(64, 32, 4, 1), Tiles(64, 32, 4, 1), Tiles(64, 32, 4, 1)),
+    128: Row(Tiles(64, 32, 4, 1), Tiles(64, 32, 4, 1), Tiles(64, 32, 4, 1)),
     256: Row(Tiles(32, 16, 8, 2), Tiles(16, 16, 8, 1), Tiles(16, 16, 8, 1)),
     512: Row(Tiles(16, 16, 8, 1), Tiles(16, 16, 8, 1), Tiles(16, 16, 8, 1)),
 }
 SMALLEST = 16
-OVERRIDE = {}
 
 
 def choose(kernel: str, problem: Problem) -> Tiles:
     """The table's tiles for one of Row's kernels, shrunk to the call and to the card's shared memory."""
-    if kernel in OVERRIDE:
-        return OVERRIDE[kernel]
-    table = HOPPER if card().architecture == "sm_90" else AMPERE
+    table = TABLES.get(card().architecture, AMPERE)
     if problem.q.data.element_size() == 4:
         table = FLOAT32
+    elif table is HOPPER and problem.bias is not None:
+        table = HOPPER_WITH_BIAS
     tiles: Tiles = getattr(table[max(problem.KEY_WIDTH.value, problem.VALUE_WIDTH.value, 64)], kernel)
     if kernel == "forward" and problem.queries <= tiles.own // 2:
         own = max(next_power_of_2(problem.queries), SMALLEST)
         tiles = Tiles(own, min(tiles.step, 64), 4, tiles.stages)
+    if problem.dropout is not None:
+        tiles = tiles._replace(registers=None)  # Philox needs them all
     while not _fits(kernel, problem, tiles) and (smaller := _shrink(tiles)):
         tiles = smaller
     return tiles
@@ -81,7 +88,7 @@ def launch_fitting(kernel: str, problem: Problem, launch: Callable[[Tiles], None
         try:
             return launch(tiles)
         except OutOfResources:
-            if (smaller := _shrink(tiles)) is None or OVERRIDE:
+            if (smaller := _shrink(tiles)) is None:
                 raise
             tiles = smaller
 
@@ -94,7 +101,9 @@ def _fits(kernel: str, problem: Problem, tiles: Tiles) -> bool:
     score_bytes = sum(
         dense.data.element_size() for dense in (problem.mask, problem.bias) if dense is not None
     )
-    staged = tiles.stages * tiles.step * (row_bytes + tiles.own * score_bytes)
+    # Ampere's products read their operands before they start, which frees one buffer.
+    buffers = max(tiles.stages - card().architecture.startswith("sm_8"), 1)
+    staged = buffers * tiles.step * (row_bytes + tiles.own * score_bytes)
     limit = card().shared_memory
     return not limit or own_bytes + staged + 2048 <= limit
 

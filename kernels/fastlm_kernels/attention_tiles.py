@@ -70,12 +70,12 @@ def locate(problem, heads, TILE: tl.constexpr, OF_KEYS: tl.constexpr):
         if problem.key_lengths is not None:
             keys = tl.minimum(tl.maximum(tl.load(problem.key_lengths + index), 0), problem.keys)
         sequence = Sequence(index, index.to(tl.int64), 0, 0, problem.queries, keys)
-    return sequence, (column % heads).to(tl.int64), tile * TILE
+    return sequence, column % heads, tile * TILE
 
 
 @triton.jit
 def address(view, batch, head, rows, columns):
-    start = view.data + (batch * view.batch + head * view.head) * view.UNIT
+    start = view.data + (batch * view.batch + tl.cast(head, tl.int64) * view.head) * view.UNIT
     return start + tl.cast(rows, tl.int64) * view.row * view.UNIT + tl.cast(columns, tl.int64) * view.column
 
 
@@ -108,7 +108,7 @@ def load_rows(
     A descriptor ignores `present`, and gives 0 only past the tensor's end.
     """
     if descriptor is not None:
-        tile = descriptor.load([batch.to(tl.int32), head.to(tl.int32), first, 0]).reshape(ROWS, WIDTH)
+        tile = descriptor.load([batch.to(tl.int32), head, first, 0]).reshape(ROWS, WIDTH)
     else:
         rows = address(view, batch, head, first, 0) + tl.arange(0, ROWS)[:, None] * view.row * view.UNIT
         tile = _load_padded(rows, present, SIZE, WIDTH)
@@ -145,10 +145,12 @@ def load_keys(
 
 
 @triton.jit
-def store_rows(view, batch, head, rows, present, tile, SIZE: tl.constexpr):
+def store_rows(view, batch, head, first, count, tile, SIZE: tl.constexpr):
+    """Stores at most `count` rows."""
+    rows = tl.arange(0, tile.shape[0])[:, None]
     columns = tl.arange(0, tile.shape[1])[None, :]
-    addresses = address(view, batch, head, rows[:, None], 0) + columns
-    tl.store(addresses, tile.to(view.data.dtype.element_ty), mask=present[:, None] & (columns < SIZE))
+    addresses = address(view, batch, head, first, 0) + rows.to(tl.int64) * view.row * view.UNIT + columns
+    tl.store(addresses, tile.to(view.data.dtype.element_ty), mask=(rows < count) & (columns < SIZE))
 
 
 @triton.jit

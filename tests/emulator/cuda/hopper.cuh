@@ -58,6 +58,7 @@ inline void copy_panel(void* panel, const TileMap& map, int batch, int head, int
 
 using emulator::barrier_arrive, emulator::barrier_wait;
 
+inline void prefetch_map(const TileMap&) {}
 inline void publish_shared() {}
 inline void begin_products() {}
 inline void end_products() {}

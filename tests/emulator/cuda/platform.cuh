@@ -109,6 +109,10 @@ inline unsigned __ballot_sync(unsigned, bool vote) {
   return ballot;
 }
 
+inline bool __any_sync(unsigned lanes, bool vote) {
+  return __ballot_sync(lanes, vote);
+}
+
 template <class T>
 void tensor_core_product(float (&sums)[4], uint2 upper, uint2 lower, uint2 column) {
   using Operands = std::array<std::array<float, 4>, 3>;

@@ -76,7 +76,7 @@ class Target:
 
     @property
     def differentiates(self):
-        return self.backend in ("reference", "triton")
+        return self.backend != "cuda"
 
     def trial(self, dtype=torch.float32):
         return Trial(self.backend, self.device, dtype)

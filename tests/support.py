@@ -11,7 +11,6 @@ from tests.triton_support.guards import GUARD, MARGIN
 
 only = pytest.mark.only
 not_cuda = only("reference", "cpu", "triton")
-differentiating = only("reference", "triton")
 on_gpu = only("triton-gpu", "cuda-gpu")
 # The interpreter and the emulator are too slow for large inputs.
 at_full_speed = only("reference", "cpu", "triton-gpu", "cuda-gpu")

@@ -7,7 +7,7 @@ import torch
 import fastlm
 from fastlm.validation import formulas
 from fastlm.validation.attention import check_dense
-from tests.support import assert_values, at_full_speed, cases, differentiating, not_cuda, only, seeds
+from tests.support import assert_values, at_full_speed, cases, not_cuda, only, seeds
 
 SIZE = 32  # a head size that every back end serves
 
@@ -112,7 +112,7 @@ def test_a_wholly_padded_sequence(target):
             assert_values(grad, 0)
 
 
-@differentiating
+@not_cuda
 def test_a_huge_finite_bias(target):
     q, k, v = _inputs(target, 1, 4)
     bias = torch.full((1, 1, 1, 4), -1e9, device=target.device)
@@ -184,7 +184,7 @@ def test_a_mask_and_a_bias_may_have_any_strides(target):
     torch.testing.assert_close(out, torch.nn.functional.scaled_dot_product_attention(q, k, v, mask))
 
 
-@differentiating
+@not_cuda
 def test_only_the_lse_is_used(target):
     q, k, v = _inputs(target, 5, 9)
     lse = fastlm.attention(q, k, v, scale=0.5, return_lse=True)[1]
@@ -192,7 +192,7 @@ def test_only_the_lse_is_used(target):
     torch.testing.assert_close(*(torch.autograd.grad(result.sum(), (q, k)) for result in (lse, expected)))
 
 
-@differentiating
+@not_cuda
 def test_dropout_drops_its_share_and_follows_torch(target):
     q = torch.zeros(1, 2, 64, 64, device=target.device)
     v = torch.eye(64, device=target.device).expand_as(q)
@@ -266,7 +266,7 @@ def test_unequal_head_sizes(target, sizes, layout):
     )
 
 
-@differentiating
+@not_cuda
 def test_huge_equal_scores_share_the_gradient(target):
     q = torch.full((1, 1, 128, SIZE), 4096.0, dtype=torch.bfloat16, device=target.device)
     v = torch.zeros_like(q, requires_grad=True)

@@ -109,6 +109,24 @@ def test_attention_chunking_and_paging(dtype, options, page_size):
         assert torch.equal(chunk, whole[:, :, start:end])
 
 
+def test_plain_linear_row_count(dtype):
+    x, weight = torch.randn(600, 4500, dtype=dtype), torch.randn(37, 4500, dtype=dtype)
+    parts = [fastlm.linear(piece, weight) for piece in x.split([1, 2, 3, 4, 5, 6, 7, 8, 9, 33, 522])]
+    assert torch.equal(torch.cat(parts), fastlm.linear(x, weight))
+
+
+@pytest.mark.parametrize("size", [1, 24, 300])
+def test_few_queries_as_among_many(dtype, size):
+    q = torch.randn(1, 1, 70, size, dtype=dtype)
+    k, v = torch.randn(2, 1, 1, 333, size, dtype=dtype)
+    lengths = torch.tensor([333], dtype=torch.int32)
+    whole = fastlm.paged_attention(q, k, v, None, lengths)
+    for count in range(1, 10):
+        assert torch.equal(
+            fastlm.paged_attention(q[:, :, -count:], k, v, None, lengths), whole[:, :, -count:]
+        )
+
+
 def test_attention_beside_other_sequences(dtype):
     q = torch.randn(3, 4, 1, 32, dtype=dtype)
     k, v = torch.randn(2, 3, 2, 1500, 32, dtype=dtype)

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 import fastlm
 from fastlm.validation.rows import check_cross_entropy, check_linear_cross_entropy
-from tests.support import assert_values, cases, differentiating, only
+from tests.support import assert_values, cases, not_cuda, only
 
 CHUNKS_OF_4 = types.SimpleNamespace(batch_chunk_size=4)
 
@@ -16,13 +16,23 @@ CHUNKS_OF_4 = types.SimpleNamespace(batch_chunk_size=4)
 @cases("cross_entropy")
 def test_case(target, dtype, case):
     case.check(target.trial(dtype))
+    del target.calls["matmul"]  # the CPU's own product
     assert target.ran_both_passes("cross_entropy")
 
 
-@differentiating
+@not_cuda
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 def test_several_chunks(target, dtype, reduction):
     check_linear_cross_entropy(target.trial(dtype), 9, 32, 1000, reduction, CHUNKS_OF_4)
+
+
+@not_cuda
+def test_a_retained_graph_gives_the_same_gradient_again(target):
+    trial = target.trial()
+    x, weight = trial.normal(5, 16), trial.normal(40, 16).requires_grad_()
+    loss = 3 * fastlm.linear_cross_entropy(x, weight, torch.arange(5, device=target.device))
+    first, second = (torch.autograd.grad(loss, weight, retain_graph=keep)[0] for keep in (True, False))
+    assert first.any() and torch.equal(first, second)
 
 
 @only("triton-gpu")
@@ -40,7 +50,7 @@ def test_over_2_to_the_31_elements_and_a_target_out_of_range(target):
     assert_values(fastlm.cross_entropy(logits, ids, reduction="none")[-2:], [math.nan, 100], 1e-4)
 
 
-@differentiating
+@not_cuda
 def test_class_weights_and_impossible_classes(target):
     trial = target.trial()
     logits = trial.normal(4, 9).index_fill(1, trial.tensor([2], torch.int64), -math.inf).requires_grad_()
@@ -51,7 +61,7 @@ def test_class_weights_and_impossible_classes(target):
     torch.testing.assert_close(*((loss, torch.autograd.grad(loss, logits)) for loss in losses))
 
 
-@differentiating
+@not_cuda
 def test_all_rows_ignored(target):
     x = target.trial().normal(2, 9).requires_grad_()
     ids = torch.full((2,), -100, device=target.device)

@@ -160,9 +160,12 @@ def test_autocast_narrows_the_products_alone(name, x):
 
 def test_a_forced_back_end_never_falls_to_the_reference(x):
     with fastlm.backend("cpu"):
-        for given in (x.double(), x.as_subclass(Tagged), x.clone().requires_grad_()):
+        for given in (x.double(), x.as_subclass(Tagged)):
             with pytest.raises(RuntimeError, match="the cpu back end cannot serve"):
                 fastlm.softmax(given)
+        q = torch.ones(1, 1, 2, 8)
+        with pytest.raises(RuntimeError, match="alibi_slopes needs a gradient"):
+            fastlm.attention(q, q, q, alibi_slopes=torch.ones(1, requires_grad=True))
 
 
 def test_importing_loads_nothing_but_torch():

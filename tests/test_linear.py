@@ -50,7 +50,16 @@ def test_the_layers_of_a_real_model(target, rows):
 @only("triton")
 def test_without_a_kernel_the_parts_run(target):
     check_linear(
-        target.trial(), 5, 64, 24, bias=True, norm="rms", activation="silu", gated=True, residual=True
+        target.trial(),
+        5,
+        64,
+        24,
+        bias=True,
+        norm="rms",
+        activation="silu",
+        gated=True,
+        residual=True,
+        packed=False,
     )
     assert target.ran("norm", "norm_backward", "gated_activation", "gated_activation_backward")
 

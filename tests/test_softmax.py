@@ -6,7 +6,7 @@ import torch
 
 import fastlm
 from fastlm.validation.rows import check_softmax
-from tests.support import assert_values, at_full_speed, cases, differentiating, on_gpu, only, seeds
+from tests.support import assert_values, at_full_speed, cases, not_cuda, on_gpu, only, seeds
 
 
 @cases("softmax")
@@ -74,7 +74,7 @@ def test_any_dimension(target, dim, keepdim):
     assert out.is_contiguous()
 
 
-@differentiating
+@not_cuda
 def test_one_learnt_temperature_and_an_expanded_gradient(target):
     x = target.trial().normal(3, 7)
     temperature = target.trial().tensor(0.7).requires_grad_()

@@ -1,4 +1,5 @@
-// activation(gate) * up. A thread owns a run of row pieces; bound by memory once the rows outgrow the cache.
+// activation(gate) * up, and its gradients. A thread owns a run of row pieces; bound by memory once the rows
+// outgrow the cache.
 #include "cpu/elements.h"
 #include "cpu/functions.h"
 
@@ -23,9 +24,21 @@ void run(const GatedActivationCall& call, const Worker& worker) {
       const T* gate = call.gate.at<const T>(row) + column;
       const T* up = call.up.at<const T>(row) + column;
       T* out = call.out.at<T>(row) + column;
-      for_vectors(min(piece_width, width - column), [=](int64_t start, auto extent) FASTLM_LAMBDA {
-        store(out + start, activate(activation, load(gate + start, extent)) * load(up + start, extent),
-              extent);
+      const int64_t count = min(piece_width, width - column);
+      if (!call.grad_out) {
+        for_vectors(count, [=](int64_t start, auto extent) FASTLM_LAMBDA {
+          store(out + start, activate(activation, load(gate + start, extent)) * load(up + start, extent),
+                extent);
+        });
+        continue;
+      }
+      const T* grad_out = call.grad_out.at<const T>(row) + column;
+      T* grad_up = call.grad_up.at<T>(row) + column;
+      for_vectors(count, [=](int64_t start, auto extent) FASTLM_LAMBDA {
+        const Activated activated = activate_with_slope(activation, load(gate + start, extent));
+        const Floats grad = load(grad_out + start, extent);
+        store(out + start, grad * load(up + start, extent) * activated.slope, extent);
+        store(grad_up + start, grad * activated.value, extent);
       });
     }
   });

@@ -82,10 +82,16 @@ FASTLM_INLINE void add_term(const Step& step) {
 
 template <bool tall, class Left, class Right>
 void multiply(const Product<Left, Right> product, Prefetch* prefetch) {
-  zero<0>();
-  zero<1>();
-  if (tall) zero<2>();
-  if (tall) zero<3>();
+  const int64_t result_bytes = product.result_stride * sizeof(float);
+  const auto for_sums = [&](auto visit) FASTLM_LAMBDA {
+    float* lower = product.result + height * product.result_stride;
+    visit.template operator()<0>(product.result);
+    visit.template operator()<1>(product.result + lanes);
+    if (tall) visit.template operator()<2>(lower);
+    if (tall) visit.template operator()<3>(lower + lanes);
+  };
+  for_sums([&]<int tile>(float* sums)
+               FASTLM_LAMBDA { product.adds ? load<tile>(sums, result_bytes, true) : zero<tile>(); });
   for (int64_t depth = 0; depth < product.depth; depth += depth_step) {
     if (prefetch) prefetch->advance();
     const Step step = {
@@ -103,12 +109,7 @@ void multiply(const Product<Left, Right> product, Prefetch* prefetch) {
       add_term<tall, loaded, 2>(step);
     }
   }
-  const int64_t result_bytes = product.result_stride * sizeof(float);
-  float* result = product.result;
-  store<0>(result, result_bytes);
-  store<1>(result + lanes, result_bytes);
-  if (tall) store<2>(result + height * product.result_stride, result_bytes);
-  if (tall) store<3>(result + height * product.result_stride + lanes, result_bytes);
+  for_sums([&]<int tile>(float* sums) FASTLM_LAMBDA { store<tile>(sums, result_bytes); });
 }
 
 }  // namespace fastlm::cpu::FASTLM_ISA::tiles

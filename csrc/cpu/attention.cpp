@@ -6,8 +6,7 @@
 //
 // Each block's softmax is taken alone, and the blocks are merged in order. So a row's bits do not depend on
 // the other rows, nor on whether one thread takes all its blocks or, in decoding, several share them.
-#include "cpu/attention_panels.h"
-#include "cpu/functions.h"
+#include "cpu/attention_scores.h"
 
 namespace fastlm::cpu::FASTLM_ISA {
 namespace {
@@ -65,139 +64,38 @@ class Attention {
       : running(arena, call, schedule.most_rows),
         call_(call),
         options_(call.options),
-        panels_(arena, call),
-        visibility_(arena, call.options, schedule.most_rows),
-        latest_(arena, call, tile_rows),
-        query_stride_(spread_stride<Stored>(panels_.key_depth)),
-        queries_(arena.take<Stored>(schedule.most_rows * query_stride_)),
-        rows_(arena.take<Row>(schedule.most_rows)),
-        weights_(arena.take<Stored>(tile_rows * weight_stride)),
-        scores_(weights_ ? reinterpret_cast<float*>(weights_) + score_offset : nullptr),
-        plain_(options_.scale > 0x1p-60f && options_.scale < 0x1p60f && options_.softcap == 0 &&
-               !options_.bias && !options_.alibi_slopes),
-        unit_(plain_ ? options_.scale : 1),
-        factor_(unit_ * log2_e) {}
+        scorer_(arena, call, schedule.most_rows),
+        latest_(arena, call, tile_rows) {}
 
-  void start(const Task& task) {
-    task_ = task;
-    Row row = task.row(task.rows.begin);
-    for (int64_t index = 0; index < task.rows.size(); ++index) {
-      rows_[index] = row;
-      row = task.after(row);
-    }
-    const int64_t size = call_.q.shape[3];
-    with_type(call_.q.dtype, [&]<class T>(T) {
-      const auto query = [&](int64_t index) {
-        return call_.q.at<const T>(task.batch, rows_[index].head, rows_[index].query);
-      };
-      for (int64_t index = 0; index < task.rows.size(); ++index) {
-        if (index + tile_rows < task.rows.size()) prefetch_bytes(query(index + tile_rows), size * sizeof(T));
-        lay_row<Stored>(queries_ + index * query_stride_, query(index), size);
-      }
+  void start(const Task& task) { scorer_.start(task); }
+
+  void attend(const Multiplier<Stored>& multiply, int64_t block, const Partials& into) {
+    if (!scorer_.open(block)) return;
+    scorer_.for_tiles([&](const Tile tile) {
+      scorer_.score(multiply, tile);
+      find_largest(tile);
+      options_.dropout_p ? exponentiate<true>(tile) : exponentiate<false>(tile);
+      weigh_values(multiply, tile);
+      merge(into, tile.first, latest_, tile.rows, scorer_.factor);
     });
   }
 
-  void attend(const Multiplier<Stored>& multiply, int64_t block_index, const Partials& into) {
-    const int first_key = block_index * block_keys;
-    const Block block = {first_key, min(block_keys, task_.keys - first_key)};
-    const KeySet seen = visibility_.survey(task_, rows_, block);
-    if (seen == KeySet()) return;
-    panels_.open(task_, block, seen);
-    for (int64_t first = 0; first < task_.rows.size(); first += tile_rows) {
-      const TileView& view = visibility_.tile(first);
-      if (view.keys.empty()) continue;
-      const Tile tile = {first, int(min<int64_t>(tile_rows, task_.rows.size() - first)), view.keys};
-      score(multiply, tile);
-      if (!plain_) adjust(tile, block);
-      hide(tile, view.by_all);
-      exponentiate(tile, block);
-      weigh_values(multiply, tile);
-      merge(into, first, latest_, tile.rows, factor_);
-    }
+  void absorb(const Partials& block) const {
+    merge(running, 0, block, scorer_.task.rows.size(), scorer_.factor);
   }
-
-  void absorb(const Partials& block) const { merge(running, 0, block, task_.rows.size(), factor_); }
 
   void finish() const {
     with_type(call_.q.dtype, [&]<class T>(T) {
-      for (int64_t index = 0; index < task_.rows.size(); ++index) finish_row<T>(index);
+      for (int64_t index = 0; index < scorer_.task.rows.size(); ++index) finish_row<T>(index);
     });
   }
 
   const Partials running;
 
  private:
-  static constexpr bool coarse = std::is_same_v<Stored, BFloat16>;
-  // Weights overwrite the scores that they came from, so that a tile stays in the first-level cache. Wider
-  // weights start further left, and padding keeps the rows in different cache sets.
-  static constexpr int widest = sizeof(Stored) > sizeof(float) ? sizeof(Stored) : sizeof(float);
-  static constexpr int row_bytes = block_keys * widest + (widest == sizeof(float) ? 1 : 3) * cache_line;
-  static constexpr int score_offset = block_keys * (widest - sizeof(float)) / sizeof(float);
-  static constexpr int score_stride = row_bytes / sizeof(float);
-  static constexpr int weight_stride = row_bytes / sizeof(Stored);
-
-  struct Tile {
-    int64_t first;
-    int rows;
-    Range keys;
-  };
-
-  void score(const Multiplier<Stored>& multiply, const Tile tile) {
-    for (int key = tile.keys.begin; key < tile.keys.end; key += panel_width) {
-      multiply(Product<Stored, Stored>{.left = queries_ + tile.first * query_stride_,
-                                       .left_stride = query_stride_,
-                                       .panel = panels_.key_panel(key),
-                                       .result = scores_ + key,
-                                       .result_stride = score_stride,
-                                       .rows = tile.rows,
-                                       .depth = call_.q.shape[3]});
-    }
-  }
-
-  // The scale, softcap, bias and ALiBi.
-  void adjust(const Tile tile, Block block) const {
-    const float softcap = options_.softcap;
-    const float scale = softcap ? options_.scale / softcap : options_.scale;
-    const Tensor& slopes = options_.alibi_slopes;
+  void find_largest(const Tile tile) const {
     for (int index = 0; index < tile.rows; ++index) {
-      const Row row = rows_[tile.first + index];
-      float* scores = scores_ + index * score_stride;
-      float scratch[block_keys];
-      const float* bias =
-          options_.bias ? read_bias(options_.bias, task_.batch, row, block, scratch) : nullptr;
-      const float slope = slopes ? *slopes.at<const float>(task_.sequence, row.head) : 0;
-      const Ints offsets = lane_numbers() + (block.first_key - row.position);
-      for (int key = tile.keys.begin; key < tile.keys.end; key += lanes) {
-        Floats x = load(scores + key) * scale;
-        if (softcap) x = tanh(x) * softcap;
-        if (bias) x += load(bias + key);
-        if (slope) x = fma(abs(__builtin_convertvector(offsets + key, Floats)), splat(-slope), x);
-        store(scores + key, x);
-      }
-    }
-  }
-
-  void hide(const Tile tile, const KeySet& seen_by_all) const {
-    for (int first = tile.keys.begin; first < tile.keys.end; first += panel_width) {
-      if (seen_by_all.panel(first) == ~uint32_t{0}) continue;
-      for (int index = 0; index < tile.rows; ++index) {
-        const uint32_t bits = visibility_.panel(tile.first + index, rows_[tile.first + index], first);
-        float* scores = scores_ + index * score_stride + first;
-        for (int key = 0; key < panel_width; key += lanes) {
-          store(scores + key, select(bits >> key, load(scores + key), splat(-infinity)));
-        }
-      }
-    }
-  }
-
-  // Turns scores into weights, and fills in the largest score and the summed weights of `latest_`.
-  void exponentiate(const Tile tile, Block block) const {
-    const int64_t last_position = rows_[tile.first + tile.rows - 1].position;
-    const bool last_block =
-        window_keys(options_, task_.keys, 0, last_position).end <= block.first_key + block_keys;
-    const float factor = factor_;
-    for (int index = 0; index < tile.rows; ++index) {
-      const float* scores = scores_ + index * score_stride;
+      const float* scores = scorer_.row_scores(index);
       Floats even = splat(-largest_float);
       Floats odd = even;
       for (int key = tile.keys.begin; key < tile.keys.end; key += 2 * lanes) {
@@ -206,16 +104,32 @@ class Attention {
       }
       latest_.largest[index] = max_across(max(even, odd))[0];
     }
+  }
+
+  // Turns scores into weights, and fills in the summed weights of `latest_`.
+  template <bool drops>
+  void exponentiate(const Tile tile) const {
+    constexpr bool coarse = Scorer<Stored>::coarse;
+    const int64_t last_position = scorer_.rows[tile.first + tile.rows - 1].position;
+    const bool last_block = window_keys(options_, scorer_.task.keys, 0, last_position).end <=
+                            scorer_.block.first_key + block_keys;
+    const float factor = scorer_.factor;
     for (int index = 0; index < tile.rows; ++index) {
-      const float* scores = scores_ + index * score_stride;
-      Stored* weights = weights_ + index * weight_stride;
+      const float* scores = scorer_.row_scores(index);
+      Stored* weights = scorer_.row_weights(index);
       const Floats largest = splat(latest_.largest[index]);
       Floats total = {};
+      float keeps[block_keys];
+      if (drops) scorer_.dropout_factors(tile, index, keeps);
       prefetch_row(tile.first + index, last_block);
       for (int key = tile.keys.begin; key < tile.keys.end; key += 2 * lanes) {
-        const Floats even = exp2<coarse>((load(scores + key) - largest) * factor);
-        const Floats odd = exp2<coarse>((load(scores + key + lanes) - largest) * factor);
+        Floats even = exp2<coarse>((load(scores + key) - largest) * factor);
+        Floats odd = exp2<coarse>((load(scores + key + lanes) - largest) * factor);
         total += even + odd;
+        if (drops) {
+          even *= load(keeps + key);
+          odd *= load(keeps + key + lanes);
+        }
         store_two(weights + key, even, odd);
       }
       store(latest_.weights(index), total);
@@ -228,18 +142,30 @@ class Attention {
       __builtin_prefetch(running.row(index) + column);
     }
     if (!last_block) return;
-    const Row& row = rows_[index];
+    const Row& row = scorer_.rows[index];
     const Tensor& out = call_.out;
-    const int64_t offset = task_.batch * out.stride[0] + row.head * out.stride[1] + row.query * out.stride[2];
+    const int64_t offset =
+        scorer_.task.batch * out.stride[0] + row.head * out.stride[1] + row.query * out.stride[2];
     prefetch_bytes(static_cast<char*>(out.data) + offset * size_of(out.dtype),
                    out.shape[3] * size_of(out.dtype));
   }
 
   void weigh_values(const Multiplier<Stored>& multiply, const Tile tile) {
-    for (int64_t column = 0; column < panels_.value_width; column += panel_width) {
-      multiply(Product<Stored, Stored>{.left = weights_ + tile.keys.begin,
-                                       .left_stride = weight_stride,
-                                       .panel = panels_.value_panel(column) + tile.keys.begin * panel_width,
+    BlockPanels<Stored>& panels = scorer_.panels;
+    const Stored* weights = scorer_.weights + tile.keys.begin;
+    if constexpr (!has_amx) {
+      if (multiplies_in_place(scorer_.task.rows.size())) {
+        return panels.multiply_values({.left = weights,
+                                       .left_stride = scorer_.weight_stride,
+                                       .result = latest_.sums,
+                                       .result_stride = latest_.stride,
+                                       .rows = tile.rows});
+      }
+    }
+    for (int64_t column = 0; column < panels.value_width; column += panel_width) {
+      multiply(Product<Stored, Stored>{.left = weights,
+                                       .left_stride = scorer_.weight_stride,
+                                       .panel = panels.value_panel(column) + tile.keys.begin * panel_width,
                                        .result = latest_.sums + column,
                                        .result_stride = latest_.stride,
                                        .rows = tile.rows,
@@ -249,23 +175,27 @@ class Attention {
 
   template <class T>
   void finish_row(int64_t index) const {
-    const Row row = rows_[index];
     const float own_total = sum_across(load(running.weights(index)));
     const bool blind = own_total == 0;
     float scale = 1 / own_total;
     if (options_.sinks || call_.lse) {
-      const double own_largest = blind ? -infinity : double(running.largest[index]) * unit_;
-      const double sink = options_.sinks ? *options_.sinks.at<const float>(row.head) : -infinity;
+      const double own_largest = blind ? -infinity : double(running.largest[index]) * scorer_.unit;
+      const double sink =
+          options_.sinks ? *options_.sinks.at<const float>(scorer_.rows[index].head) : -infinity;
       const double largest = max(own_largest, sink);
       const double share = __builtin_exp(own_largest - largest);
       const double total = own_total * share + __builtin_exp(sink - largest);
       if (options_.sinks) scale = share / total;
       if (call_.lse)
-        *call_.lse.at<float>(task_.batch, row.head, row.query) =
-            blind ? sink : largest + __builtin_log(total);
+        *scorer_.template row_of<float>(call_.lse, index) = blind ? sink : largest + __builtin_log(total);
+    }
+    if (call_.stats) {
+      float* stats = scorer_.template row_of<float>(call_.stats, index);
+      stats[0] = running.largest[index];
+      stats[1] = blind ? 0 : scale;
     }
     const float* sums = running.row(index);
-    T* out = call_.out.at<T>(task_.batch, row.head, row.query);
+    T* out = scorer_.template row_of<T>(call_.out, index);
     for_vectors(call_.v.shape[3], [=](int64_t start, auto extent) FASTLM_LAMBDA {
       store(out + start, blind ? Floats{} : load(sums + start) * scale, extent);
     });
@@ -273,18 +203,8 @@ class Attention {
 
   const AttentionCall& call_;
   const AttentionOptions& options_;
-  BlockPanels<Stored> panels_;
-  Visibility visibility_;
+  Scorer<Stored> scorer_;
   const Partials latest_;  // of one tile over one block
-  const int64_t query_stride_;
-  Stored* const queries_;
-  Row* const rows_;
-  Stored* const weights_;
-  float* const scores_;
-  // Plain scores stay unscaled: their positive scale is folded into the exponential's factor.
-  const bool plain_;
-  const float unit_, factor_;
-  Task task_;
 };
 
 template <class Stored>
@@ -337,25 +257,9 @@ void attend_by_task(const AttentionCall& call, const Schedule& schedule, const W
   }
 }
 
-// Calls body(Stored()). Triples pay only when many rows share the cost of splitting a key. A cached call
-// never takes them, since its bits must not depend on how many queries it has.
-template <class Body>
-void with_stored_type(const AttentionCall& call, Body body) {
-  if (multiplies_bfloat16 && call.q.dtype == DType::bfloat16) return body(Operand<BFloat16>());
-  const bool many_rows =
-      !call.options.key_lengths && (call.options.query_starts || call.q.shape[2] >= tile_rows);
-  if (many_rows) return body(std::conditional_t<has_amx, Triple, float>());
-  body(float());
-}
-
 Plan plan(const AttentionCall& call, int threads) {
-  const AttentionOptions& options = call.options;
   const Schedule schedule(call, threads);
-  const double keys = min<int64_t>(options.max_keys, int64_t{options.left} + options.right + 1);
-  const double rows = double(call.q.shape[0]) * call.q.shape[1] * call.q.shape[2];
-  const double sizes = call.q.shape[3] + call.v.shape[3];
-  Plan result = {rows * (200 + keys * (0.5 + sizes / product_rate(call.q.dtype))) +
-                 schedule.tasks * keys * sizes / 4};
+  Plan result = {attention_cycles(call, schedule)};
   with_stored_type(call, [&]<class Stored>(Stored) {
     result.own_bytes = scratch_bytes<Attention<Stored>>(call, schedule);
   });

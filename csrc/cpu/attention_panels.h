@@ -3,21 +3,20 @@
 #pragma once
 
 #include "cpu/attention_masks.h"
+#include "cpu/squares.h"
 
 namespace fastlm::cpu::FASTLM_ISA {
 
 // Stored is the type of the panels.
 template <class Stored>
 class BlockPanels {
-  // A Triple is laid out as float32 first, and then split.
-  static constexpr bool staged = std::is_same_v<Stored, Triple>;
-  using Laid = std::conditional_t<staged, float, Stored>;
-
  public:
-  BlockPanels(Arena& arena, const AttentionCall& call)
-      : key_depth(round_up(call.k.shape[3], depth_step)),
-        value_width(round_up(call.v.shape[3], panel_width)),
-        call_(call),
+  BlockPanels(Arena& arena, const Tensor& k, const Tensor& v, const Tensor& page_table)
+      : key_depth(round_up(k.shape[3], depth_step)),
+        value_width(round_up(v.shape[3], panel_width)),
+        k_(k),
+        v_(v),
+        page_table_(page_table),
         key_panels_(arena.take<Stored>(block_keys * key_depth)),
         value_panels_(arena.take<Stored>(block_keys * value_width)),
         zeros_(arena.take<float>(max(key_depth, value_width))) {
@@ -31,19 +30,22 @@ class BlockPanels {
     keeps_panels_ = task.rows.size() > tile_rows;
     laid_keys_ = 0;
     laid_columns_ = 0;
-    locate(task, call_.k, block.first_key, range_, keys_);
-    locate(task, call_.v, block.first_key, range_, values_);
-    locate(task, call_.k, block.first_key + block_keys, {0, block_keys}, next_keys_);
+    keys_ = rows_;
+    values_ = keys_ + range_.size();
+    const void** next_keys = values_ + range_.end;
+    locate(task, k_, block.first_key, range_, keys_);
+    locate(task, v_, block.first_key, range_, values_);
+    locate(task, k_, block.first_key + block_keys, {0, block_keys}, next_keys);
     for (int first = range_.begin; first < range_.end; first += panel_width) {
       for (uint32_t hidden = ~seen.panel(first); hidden; hidden &= hidden - 1) {
         const int key = first + __builtin_ctz(hidden);
         keys_[key] = values_[key] = zeros_;
       }
     }
-    const int element_bytes = size_of(call_.k.dtype);
-    values_ahead_ = {values_ + range_.begin, unsigned(range_.size()), int(call_.v.shape[3]) * element_bytes,
+    const int element_bytes = size_of(k_.dtype);
+    values_ahead_ = {values_ + range_.begin, unsigned(range_.size()), int(v_.shape[3]) * element_bytes,
                      int(key_depth)};
-    keys_ahead_ = {next_keys_, block_keys, int(call_.k.shape[3]) * element_bytes, int(value_width)};
+    keys_ahead_ = {next_keys, block_keys, int(k_.shape[3]) * element_bytes, int(value_width)};
   }
 
   // The panel of the keys from `key` on, key_depth deep.
@@ -63,12 +65,20 @@ class BlockPanels {
     return panel;
   }
 
+  // For few rows, instead of the panels: fills in the right side of their product with the seen keys.
+  void multiply_keys(ProductInPlace<Stored> product) const {
+    point(product, keys_, k_);
+    with_source_type([&]<class T>(T) { multiply_transposed<T>(product); });
+  }
+
+  void multiply_values(ProductInPlace<Stored> product) const {
+    point(product, values_, v_);
+    with_source_type([&]<class T>(T) { multiply_straight<T>(product); });
+  }
+
   const int64_t key_depth, value_width;
 
  private:
-  static constexpr int per_vector = sizeof(Words) / sizeof(Laid);
-  static constexpr int rows_a_pace = 4;  // how often the prefetching catches up
-
   // Prefetches a list of rows, from several places in it at once. Asking for a few lines at a time lets them
   // arrive while the core works; many at once would stall it.
   struct RowsAhead {
@@ -90,14 +100,23 @@ class BlockPanels {
 
   template <class Body>
   FASTLM_INLINE void with_source_type(Body body) const {
-    with_type(call_.q.dtype, [&]<class T>(T) {
-      if constexpr (std::is_same_v<Operand<T>, Laid>) body(T());
+    with_type(k_.dtype, [&]<class T>(T) {
+      if constexpr (std::is_same_v<Operand<T>, LaidAs<Stored>>) body(T());
     });
+  }
+
+  void point(ProductInPlace<Stored>& product, const void* const* rows, const Tensor& source) const {
+    constexpr int64_t bytes_ahead = 8 << 10;  // enough for memory's delay, and still in the first-level cache
+    const int64_t rows_ahead = bytes_ahead / (source.shape[3] * size_of(source.dtype));
+    product.sources = rows + range_.begin;
+    product.ahead = product.sources + max<int64_t>(16, min<int64_t>(64, rows_ahead));
+    product.count = range_.size();
+    product.size = source.shape[3];
   }
 
   // Points rows[key] at the row of `source` for each key of the range, or at zeros beyond the sequence's end.
   void locate(const Task& task, const Tensor& source, int first_key, Range range, const void** rows) const {
-    const Tensor& table = call_.options.page_table;
+    const Tensor& table = page_table_;
     const int end = min<int>(range.end, task.keys - first_key);
     const int page_size = source.shape[2];
     const int64_t row_bytes = source.stride[2] * size_of(source.dtype);
@@ -114,20 +133,12 @@ class BlockPanels {
     for (; key < range.end; ++key) rows[key] = zeros_;
   }
 
-  // The rows of panel_width keys, from the element `start` on. Their first depth_step elements are one step
-  // of a panel, for keys and for values alike.
-  struct Square {
-    const void* const* rows;
-    int64_t start;
-  };
-
   // Laying out keys prefetches their values, and laying out values prefetches the next block's keys.
   template <class T>
   void lay_keys(int key, Stored* panel) {
     RowsAhead ahead = values_ahead_;
     for (int64_t depth = 0; depth < key_depth; depth += depth_step) {
-      lay_square<T, transpose_keys<T>>({keys_ + key, depth}, call_.k.shape[3], panel + depth * panel_width,
-                                       ahead);
+      lay_square<RowsAre::columns, T>({keys_ + key, depth, k_.shape[3]}, panel + depth * panel_width, ahead);
     }
     values_ahead_ = ahead;
   }
@@ -136,90 +147,12 @@ class BlockPanels {
   void lay_values(int64_t column, Stored* panel) {
     RowsAhead ahead = keys_ahead_;
     for (int key = range_.begin; key < range_.end; key += depth_step) {
-      lay_square<T, copy_values<T>>({values_ + key, column}, call_.v.shape[3], panel + key * panel_width,
-                                    ahead);
+      lay_square<RowsAre::depths, T>({values_ + key, column, v_.shape[3]}, panel + key * panel_width, ahead);
     }
     keys_ahead_ = ahead;
   }
 
-  // Rows that end, at `size`, within the square are first copied and padded with zeros.
-  template <class T, auto lay>
-  static FASTLM_INLINE void lay_square(Square square, int64_t size, Stored* step, RowsAhead& ahead) {
-    alignas(cache_line) char padded[panel_width][depth_step * sizeof(T)];
-    const void* padded_rows[panel_width];
-    if (size - square.start < depth_step) {
-      const int bytes = (size - square.start) * sizeof(T);
-      fill_zeros(padded, panel_width);
-      for (int row = 0; row < panel_width; ++row) {
-        const char* from = static_cast<const char*>(square.rows[row]) + square.start * sizeof(T);
-        for (int byte = 0; byte < bytes; byte += sizeof(Words)) {
-          store_bytes(padded[row] + byte,
-                      load_first_bytes<Words>(from + byte, min<int>(sizeof(Words), bytes - byte)));
-        }
-        padded_rows[row] = padded[row];
-      }
-      square = {padded_rows, 0};
-    }
-    if constexpr (staged) {
-      alignas(cache_line) float staging[depth_step * panel_width];
-      lay(square, staging, ahead);
-      split_step(staging, step);
-    } else {
-      lay(square, step, ahead);
-    }
-  }
-
-  template <class T>
-  static FASTLM_INLINE Words read(Square square, int row, int offset) {
-    const T* from = static_cast<const T*>(square.rows[row]) + square.start + offset;
-    return std::is_same_v<Laid, float> ? Words(load(from)) : load_bytes<Words>(from);
-  }
-
-  // Keys become columns. A pair of bfloat16 moves as one word.
-  template <class T>
-  static FASTLM_INLINE void transpose_keys(Square square, Laid* step, RowsAhead& ahead) {
-#pragma GCC unroll 1
-    for (int key = 0; key < panel_width; key += lanes) {
-#pragma GCC unroll 1
-      for (int depth = 0; depth < depth_step; depth += per_vector) {
-        Words words[lanes];
-#pragma GCC unroll 16
-        for (int lane = 0; lane < lanes; ++lane) {
-          if (lane % rows_a_pace == 0) ahead.advance(rows_a_pace * per_vector);
-          words[lane] = read<T>(square, key + lane, depth);
-        }
-        transpose(words);
-        Laid* to = step + panel_index<Laid>(depth, key);
-#pragma GCC unroll 16
-        for (int lane = 0; lane < lanes; ++lane)
-          store_bytes(to + lane * panel_row_bytes / sizeof(Laid), words[lane]);
-      }
-    }
-  }
-
-  template <class T>
-  static FASTLM_INLINE void copy_values(Square square, Laid* step, RowsAhead& ahead) {
-    using ShortPairs = uint16_t __attribute__((vector_size(sizeof(Words))));
-#pragma GCC unroll 1
-    for (int key = 0; key < depth_step; key += 2) {
-      if (key % rows_a_pace == 0) ahead.advance(rows_a_pace * panel_width);
-      for (int column = 0; column < panel_width; column += per_vector) {
-        const Words even = read<T>(square, key, column);
-        const Words odd = read<T>(square, key + 1, column);
-        Laid* to = step + key * panel_width + column;
-        if constexpr (std::is_same_v<Laid, float>) {
-          store_bytes(to, even);
-          store_bytes(to + panel_width, odd);
-        } else {
-          static_assert(per_vector == panel_width);
-          store_bytes(to, zip<0>(ShortPairs(even), ShortPairs(odd)));
-          store_bytes(to + panel_width, zip<1>(ShortPairs(even), ShortPairs(odd)));
-        }
-      }
-    }
-  }
-
-  const AttentionCall& call_;
+  const Tensor &k_, &v_, &page_table_;
   Stored* const key_panels_;
   Stored* const value_panels_;
   float* const zeros_;
@@ -228,9 +161,9 @@ class BlockPanels {
   bool keeps_panels_;
   uint32_t laid_keys_;  // a bit for each panel
   int64_t laid_columns_;
-  const void* keys_[block_keys];
-  const void* values_[block_keys];
-  const void* next_keys_[block_keys];
+  // In the order of use: the range's keys, its values, and the next block's keys.
+  const void* rows_[3 * block_keys];
+  const void **keys_, **values_;  // by a key's place in the block
   RowsAhead values_ahead_, keys_ahead_;
 };
 

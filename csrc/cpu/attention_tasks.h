@@ -42,35 +42,46 @@ FASTLM_INLINE Range window_keys(const AttentionOptions& options, int64_t keys, i
 
 class Schedule {
  public:
-  Schedule(const AttentionCall& call, int threads) : call_(call) {
+  struct Cut {
+    int64_t height;   // the most rows in a task
+    bool lone_heads;  // whether a task has one head even where heads could share it
+  };
+
+  Schedule(const AttentionCall& call, Cut cut) : call_(call) {
     const AttentionOptions& options = call.options;
     const bool heads_differ = options.mask.stride[1] || options.bias.stride[1];
-    heads_ = heads_differ ? 1 : call.q.shape[1] / call.k.shape[1];
-    head_runs_ = call.q.shape[1] / heads_;
-    sequences_ = options.query_starts ? options.query_starts.shape[0] - 1 : call.q.shape[0];
+    heads_ = heads_differ || cut.lone_heads ? 1 : call.q.shape[1] / call.k.shape[1];
+    head_runs = call.q.shape[1] / heads_;
+    sequences = options.query_starts ? options.query_starts.shape[0] - 1 : call.q.shape[0];
+    blocks = divide_up(options.max_keys, block_keys);
+    cut_rows(cut.height);
+    most_rows = round_up(task_rows, tile_rows);
+  }
 
+  Schedule(const AttentionCall& call, int threads) : Schedule(call, Cut{tile_rows, false}) {
     // Tall tasks lay out each key fewer times, and short ones keep more threads busy. The tallest still fit
     // the second-level cache.
-    const int64_t rows = int64_t{options.max_queries} * heads_;
+    const int64_t rows = int64_t{call.options.max_queries} * heads_;
     const int64_t wanted_tasks = threads == 1 ? 1 : 4 * threads;
     const int64_t tallest = call.q.shape[3] + call.v.shape[3] <= 256 ? 1024 : 256;
     const int64_t all_rows = call.q.shape[0] * call.q.shape[1] * call.q.shape[2];
     const int64_t height = min(tallest, max<int64_t>(2 * tile_rows, all_rows / wanted_tasks));
+    cut_rows(height);
     most_rows = round_up(min(rows, tallest), tile_rows);
-    row_runs_ = divide_up(rows, height);
-    task_rows = min(rows, round_up(divide_up(rows, row_runs_), tile_rows));
-    tasks = sequences_ * head_runs_ * row_runs_;
-    blocks = divide_up(options.max_keys, block_keys);
     splits_keys = rows <= tile_rows && tasks < wanted_tasks && blocks > 1;
   }
 
-  // A sequence's last rows come first: under a causal mask they take longest.
   Task task(int64_t index) const {
+    return task(index / row_runs / head_runs, index / row_runs % head_runs, index % row_runs);
+  }
+
+  // A sequence's last rows come first: under a causal mask they take longest.
+  Task task(int64_t sequence, int64_t head_run, int64_t row_run) const {
     const AttentionOptions& options = call_.options;
     Task task;
-    task.sequence = index / row_runs_ / head_runs_;
+    task.sequence = sequence;
     task.heads = heads_;
-    task.first_head = index / row_runs_ % head_runs_ * heads_;
+    task.first_head = head_run * heads_;
     task.kv_head = task.first_head / (call_.q.shape[1] / call_.k.shape[1]);
     if (options.query_starts) {
       const int32_t* query_start = options.query_starts.at<const int32_t>(task.sequence);
@@ -88,7 +99,7 @@ class Schedule {
       task.keys =
           options.key_lengths ? *options.key_lengths.at<const int32_t>(task.sequence) : call_.k.shape[2];
     }
-    const int64_t first_row = (row_runs_ - 1 - index % row_runs_) * task_rows;
+    const int64_t first_row = (row_runs - 1 - row_run) * task_rows;
     task.rows = {first_row, min(first_row + task_rows, int64_t{task.queries} * heads_)};
     return task;
   }
@@ -101,14 +112,22 @@ class Schedule {
     return keys.empty() ? Range{0, 0} : Range{keys.begin / block_keys, divide_up(keys.end, block_keys)};
   }
 
+  int64_t sequences, head_runs, row_runs;
   int64_t tasks, blocks;
   int64_t task_rows;
-  int64_t most_rows;  // in a task, for any number of threads
-  bool splits_keys;   // whether tasks are so few and short that threads share each one's blocks
+  int64_t most_rows;         // in a task, for any number of threads
+  bool splits_keys = false;  // whether tasks are so few and short that threads share each one's blocks
 
  private:
+  void cut_rows(int64_t height) {
+    const int64_t rows = int64_t{call_.options.max_queries} * heads_;
+    row_runs = divide_up(rows, height);
+    task_rows = min(rows, round_up(divide_up(rows, row_runs), tile_rows));
+    tasks = sequences * head_runs * row_runs;
+  }
+
   const AttentionCall& call_;
-  int64_t heads_, head_runs_, row_runs_, sequences_;
+  int64_t heads_;
 };
 
 }  // namespace fastlm::cpu::FASTLM_ISA

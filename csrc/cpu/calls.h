@@ -12,6 +12,11 @@ namespace fastlm::cpu {
 struct AttentionCall {
   Tensor q, k, v, out, lse;
   AttentionOptions options;  // max_queries and max_keys are exact, in every layout
+  Tensor stats;  // float32 [B,H,Lq,2]: a row's largest score, and that score's weight; 0 if it sees no key
+};
+
+struct AttentionBackwardCall : AttentionCall {
+  Tensor grad_out, grad_lse, grad_q, grad_k, grad_v, grad_bias, delta;
 };
 
 struct CacheAppendCall {
@@ -25,10 +30,30 @@ struct NormCall {
   NormOptions options;
 };
 
+struct NormBackwardCall {
+  Tensor total, grad_out, grad_total, grad_input, grad_weight, grad_bias;
+  NormOptions options;
+};
+
 struct SoftmaxCall {
   Tensor x, out;
   FloatPerRow temperature;
   bool log;
+};
+
+struct SoftmaxBackwardCall {
+  Tensor out, grad_out, grad_x;
+  FloatPerRow temperature;
+  bool log;
+};
+
+// With `grad_logits` it is the backward pass, and `loss` is the loss's gradient.
+struct CrossEntropyCall {
+  Tensor logits, target, loss;
+  Tensor stats;  // a row's largest logit, and that logit's probability
+  int64_t ignore_index;
+  double smoothing;
+  Tensor grad_logits;
 };
 
 struct SamplingCall {
@@ -41,9 +66,16 @@ struct RotaryCall {
   bool interleaved, inverse;
 };
 
+// With `grad_out` it is the backward pass, and `out` is the gate's gradient.
 struct GatedActivationCall {
   Tensor gate, up, out;
   Activation activation;
+  Tensor grad_out, grad_up;
+};
+
+struct MatmulCall {
+  Tensor a, b, bias, out;
+  bool adds;
 };
 
 // The right side of a matrix product is stored as panels, each [depth][panel_width], with the depth padded
@@ -102,12 +134,17 @@ struct Kernel {
 
 struct Kernels {
   const Kernel<AttentionCall>& attention;
+  const Kernel<AttentionBackwardCall>& attention_backward;
   const Kernel<CacheAppendCall>& cache_append;
   const Kernel<NormCall>& norm;
+  const Kernel<NormBackwardCall>& norm_backward;
   const Kernel<SoftmaxCall>& softmax;
+  const Kernel<SoftmaxBackwardCall>& softmax_backward;
+  const Kernel<CrossEntropyCall>& cross_entropy;
   const Kernel<SamplingCall>& sampling;
   const Kernel<RotaryCall>& rotary;
   const Kernel<GatedActivationCall>& gated_activation;
+  const Kernel<MatmulCall>& matmul;
   const Kernel<PackCall>& pack_weight;
   const Kernel<PackedRowsCall>& packed_rows;
   const Kernel<LinearCall>& packed_linear;

@@ -65,6 +65,72 @@ inline void measure_sequences(const Tensor& q, const Tensor& k, AttentionOptions
   }
 }
 
+// The same dtype and shape as `model`, with contiguous rows.
+inline bool is_like(const Tensor& tensor, const Tensor& model) {
+  if (tensor.dtype != model.dtype || tensor.ndim != model.ndim || tensor.ndim == 0) return false;
+  if (!std::ranges::equal(tensor.shape, model.shape)) return false;
+  const int last = tensor.ndim - 1;
+  return tensor.shape[last] == 1 || tensor.stride[last] == 1 ||
+         std::count(tensor.shape, tensor.shape + last + 1, 0);
+}
+
+inline void check_attention_call(AttentionCall& call) {
+  const Tensor& q = call.q;
+  check_attention(q, call.k, call.v, call.out, call.lse, call.options);
+  require(call.v.shape[3] > 0, "the values must not be empty");
+  require(call.options.dropout_p >= 0 && call.options.dropout_p < 1, "dropout_p must be in [0, 1)");
+  require(!call.stats || call.stats.is(DType::float32, {q.shape[0], q.shape[1], q.shape[2], 2}),
+          "stats must be float32 [B,H,Lq,2]");
+  measure_sequences(q, call.k, call.options);
+}
+
+inline void check_attention_backward(AttentionBackwardCall& call) {
+  check_attention_call(call);
+  require(call.stats && !call.options.key_lengths, "it needs the forward pass's stats, and no cache");
+  require(call.delta.is(DType::float32, {call.q.shape[0], call.q.shape[1], call.q.shape[2]}),
+          "delta must be float32 [B,H,Lq]");
+  require(is_like(call.grad_out, call.out) && is_like(call.grad_q, call.q) && is_like(call.grad_k, call.k) &&
+              is_like(call.grad_v, call.v) && (!call.grad_lse || is_like(call.grad_lse, call.delta)) &&
+              (!call.grad_bias || is_like(call.grad_bias, call.options.bias)),
+          "each gradient must be like its tensor");
+}
+
+inline void check_norm_backward(const NormBackwardCall& call) {
+  const Tensor& grad_out = call.grad_out;
+  check_rows(grad_out);
+  check_norm_options(grad_out, call.options);
+  const DType dtype = call.total.dtype == DType::float32 ? DType::float32 : grad_out.dtype;
+  require(call.total.is(dtype, {grad_out.shape[0], grad_out.shape[1]}),
+          "total must be shaped like grad_out, in its dtype or float32");
+  require(is_like(call.grad_input, call.total) &&
+              (!call.grad_total || is_like(call.grad_total, call.total)) &&
+              (!call.grad_weight || is_like(call.grad_weight, call.options.weight)) &&
+              (!call.grad_bias || is_like(call.grad_bias, call.options.bias)),
+          "each gradient must be like its tensor");
+}
+
+inline void check_cross_entropy(const CrossEntropyCall& call) {
+  check_rows(call.logits);
+  const int64_t rows = call.logits.shape[0];
+  require(call.target.is(DType::int64, {rows}) && call.loss.is(DType::float32, {rows}) &&
+              call.stats.is(DType::float32, {rows, 2}),
+          "target must be int64 [rows], the loss float32 [rows] and stats float32 [rows, 2]");
+}
+
+inline void check_matmul(const MatmulCall& call) {
+  const auto [rows, columns] = std::pair(call.a.shape[0], call.b.shape[0]);
+  for (const Tensor* side : {&call.a, &call.b}) {
+    require(side->is_floating() && side->dtype == call.a.dtype && side->ndim == 2 && side->shape[0] > 0 &&
+                side->shape[1] > 0 && side->shape[1] == call.a.shape[1],
+            "a and b must be [rows, depth] and [columns, depth] in one floating dtype, and not empty");
+    require(side->shape[0] == 1 || side->shape[1] == 1 || side->stride[0] == 1 || side->stride[1] == 1,
+            "a and b must each have a stride of 1");
+  }
+  require(!call.bias || call.bias.is(call.a.dtype, {columns}), "bias must be [columns] in a's dtype");
+  require(call.out.is(call.a.dtype, {rows, columns}) || call.out.is(DType::float32, {rows, columns}),
+          "out must be [rows, columns] in a's dtype or float32");
+}
+
 inline void check_cache_append(const CacheAppendCall& call) {
   const auto [batch, heads, queries, size] = call.q.shape;
   check_cached_layout(call.k_cache, call.key_lengths, call.page_table);
@@ -92,9 +158,7 @@ inline void check_rotary(const RotaryCall& call) {
 inline void check_gated_activation(const GatedActivationCall& call) {
   const Tensor& gate = call.gate;
   check_rows(gate);
-  require(call.up.is(gate.dtype, {gate.shape[0], gate.shape[1]}) &&
-              call.out.is(gate.dtype, {gate.shape[0], gate.shape[1]}),
-          "up and out must be like gate");
+  require(is_like(call.up, gate) && is_like(call.out, gate), "up and out must be like gate");
 }
 
 inline void check_packed_dtype(const PackedWeight& weight, const Tensor& rows) {

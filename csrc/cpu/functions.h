@@ -65,21 +65,53 @@ FASTLM_INLINE Floats normal_cdf(Floats x) {
   return x < 0 ? tail : 1.0f - tail;
 }
 
+// (1 + tanh(u)) / 2 = sigmoid(2u), and GELU's u is sqrt(2 / pi) * (x + 0.044715 * x**3).
+inline constexpr double gelu_linear = 2 * 0.7978845608028654;
+inline constexpr double gelu_cubic = gelu_linear * 0.044715;
+
+// 1 + exp(-t), for the t whose sigmoid multiplies x in SiLU or in GELU's approximation.
+FASTLM_INLINE Floats inverse_sigmoid(Activation activation, Floats x) {
+  if (activation == Activation::silu) return 1.0f + exp2(x * float(-log2_e));
+  return 1.0f + exp2(x * polynomial(x * x, float(-log2_e * gelu_linear), float(-log2_e * gelu_cubic)));
+}
+
 FASTLM_INLINE Floats activate(Activation activation, Floats x) {
   switch (activation) {
     case Activation::silu:
-      return x / (1.0f + exp2(x * float(-log2_e)));
+    case Activation::gelu_tanh:
+      return x / inverse_sigmoid(activation, x);
     case Activation::gelu:
       return x * normal_cdf(x);
-    case Activation::gelu_tanh: {
-      // (1 + tanh(u)) / 2 = 1 / (1 + exp(-2u)), and u = sqrt(2 / pi) * (x + 0.044715 * x**3).
-      constexpr double linear = -2 * log2_e * 0.7978845608028654;
-      return x / (1.0f + exp2(x * polynomial(x * x, float(linear), float(linear * 0.044715))));
-    }
     case Activation::relu:
       return max(Floats{}, x);
     default:
       return x;
+  }
+}
+
+struct Activated {
+  Floats value, slope;
+};
+
+FASTLM_INLINE Activated activate_with_slope(Activation activation, Floats x) {
+  switch (activation) {
+    case Activation::silu:
+    case Activation::gelu_tanh: {
+      const Floats share = 1.0f / inverse_sigmoid(activation, x);
+      const Floats rate = activation == Activation::silu
+                              ? splat(1)
+                              : polynomial(x * x, float(gelu_linear), float(3 * gelu_cubic));
+      return {x * share, fma(x * share * (1.0f - share), rate, share)};
+    }
+    case Activation::gelu: {
+      constexpr float normal_peak = 0.3989422804014327;
+      const Floats share = normal_cdf(x);
+      return {x * share, fma(x * normal_peak, exp2(x * x * float(-log2_e / 2)), share)};
+    }
+    case Activation::relu:
+      return {activate(activation, x), x <= 0 ? Floats{} : splat(1)};
+    default:
+      return {x, splat(1)};
   }
 }
 

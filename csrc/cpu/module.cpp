@@ -25,13 +25,22 @@ void set_instruction_set(std::string_view name) {
 }
 
 void attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& out, const Tensor& lse,
-               const AttentionOptions& options, py::handle /* saved */) {
-  check_attention(q, k, v, out, lse, options);
-  decline_unless(options.dropout_p == 0, "its attention has no dropout");
-  AttentionCall call = {q, k, v, out, lse, options};
-  measure_sequences(q, k, call.options);
+               const AttentionOptions& options, const Tensor& stats) {
+  AttentionCall call = {q, k, v, out, lse, options, stats};
+  check_attention_call(call);
   advise_huge_pages(out);
   launch(kernels().attention, call);
+}
+
+void attention_backward(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& out,
+                        const Tensor& grad_out, const Tensor& grad_lse, const Tensor& grad_q,
+                        const Tensor& grad_k, const Tensor& grad_v, const Tensor& grad_bias,
+                        const Tensor& delta, const AttentionOptions& options, const Tensor& stats) {
+  AttentionBackwardCall call = {
+      {q, k, v, out, {}, options, stats}, grad_out, grad_lse, grad_q, grad_k, grad_v, grad_bias, delta};
+  check_attention_backward(call);
+  for (const Tensor* grad : {&grad_q, &grad_k, &grad_v, &grad_bias}) advise_huge_pages(*grad);
+  launch(kernels().attention_backward, call);
 }
 
 void cache_append(const Tensor& q, const Tensor& k_cache, const Tensor& v_cache, const Tensor& rotated_q,
@@ -48,7 +57,7 @@ void cache_append(const Tensor& q, const Tensor& k_cache, const Tensor& v_cache,
 void append_and_attend(const Tensor& q, const Tensor& k_cache, const Tensor& v_cache, const Tensor& out,
                        const CacheUpdate& update, const AttentionOptions& options) {
   check_attention(q, k_cache, v_cache, out, {}, options);
-  decline_unless(options.dropout_p == 0 && out.shape[3] == q.shape[3], "it needs equal key and value sizes");
+  decline_unless(out.shape[3] == q.shape[3], "it needs equal key and value sizes");
   cache_append(q, k_cache, v_cache, out, update, options);
   attention(update.cos ? out : q, k_cache, v_cache, out, {}, options, {});
 }
@@ -61,10 +70,44 @@ void norm(const Tensor& x, const Tensor& residual, const Tensor& out, const Tens
   launch(kernels().norm, {x, residual, out, total, options});
 }
 
+void norm_backward(const Tensor& total, const Tensor& grad_out, const Tensor& grad_total,
+                   const Tensor& grad_input, const Tensor& grad_weight, const Tensor& grad_bias,
+                   const NormOptions& options) {
+  const NormBackwardCall call = {total, grad_out, grad_total, grad_input, grad_weight, grad_bias, options};
+  check_norm_backward(call);
+  advise_huge_pages(grad_input);
+  launch(kernels().norm_backward, call);
+}
+
 void softmax(const Tensor& x, const Tensor& out, const FloatPerRow& temperature, bool log) {
   check_softmax(x, out, temperature);
   advise_huge_pages(out);
   launch(kernels().softmax, {x, out, temperature, log});
+}
+
+void softmax_backward(const Tensor& out, const Tensor& grad_out, const Tensor& grad_x,
+                      const FloatPerRow& temperature, bool log) {
+  check_softmax(out, grad_x, temperature);
+  require(is_like(grad_out, out), "grad_out must be like out");
+  advise_huge_pages(grad_x);
+  launch(kernels().softmax_backward, {out, grad_out, grad_x, temperature, log});
+}
+
+void cross_entropy(const Tensor& logits, const Tensor& target, const Tensor& loss, const Tensor& stats,
+                   int64_t ignore_index, double smoothing) {
+  const CrossEntropyCall call = {logits, target, loss, stats, ignore_index, smoothing, {}};
+  check_cross_entropy(call);
+  launch(kernels().cross_entropy, call);
+}
+
+void cross_entropy_backward(const Tensor& logits, const Tensor& target, const Tensor& stats,
+                            const Tensor& grad_loss, const Tensor& grad_logits, int64_t ignore_index,
+                            double smoothing) {
+  const CrossEntropyCall call = {logits, target, grad_loss, stats, ignore_index, smoothing, grad_logits};
+  check_cross_entropy(call);
+  require(is_like(grad_logits, logits), "grad_logits must be like the logits");
+  if (grad_logits.data != logits.data) advise_huge_pages(grad_logits);
+  launch(kernels().cross_entropy, call);
 }
 
 void sample(const Tensor& logits, const Tensor& tokens, const SamplingOptions& options) {
@@ -87,11 +130,29 @@ void rotary(const Tensor& x, const Tensor& cos, const Tensor& sin, const Tensor&
 }
 
 void gated_activation(const Tensor& gate, const Tensor& up, const Tensor& out, py::handle activation) {
-  GatedActivationCall call = {gate, up, out, {}};
+  GatedActivationCall call = {gate, up, out, {}, {}, {}};
   binding::read(activation, call.activation);
   check_gated_activation(call);
   advise_huge_pages(out);
   launch(kernels().gated_activation, call);
+}
+
+void gated_activation_backward(const Tensor& gate, const Tensor& up, const Tensor& grad_out,
+                               const Tensor& grad_gate, const Tensor& grad_up, py::handle activation) {
+  GatedActivationCall call = {gate, up, grad_gate, {}, grad_out, grad_up};
+  binding::read(activation, call.activation);
+  check_gated_activation(call);
+  require(is_like(grad_out, gate) && is_like(grad_up, gate), "the gradients must be like gate");
+  advise_huge_pages(grad_gate);
+  advise_huge_pages(grad_up);
+  launch(kernels().gated_activation, call);
+}
+
+void matmul(const Tensor& a, const Tensor& b, const Tensor& bias, const Tensor& out, bool adds) {
+  const MatmulCall call = {a, b, bias, out, adds};
+  check_matmul(call);
+  advise_huge_pages(out);
+  launch(kernels().matmul, call);
 }
 
 // A packed weight is a flat tensor in the weight's dtype: this header, and then the panels.
@@ -163,14 +224,21 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("set_instruction_set", set_instruction_set);
 
   module.def("attention", attention);
+  module.def("attention_backward", attention_backward);
   module.def("cache_append", cache_append);
   module.def("append_and_attend", append_and_attend);
   module.def("norm", norm);
+  module.def("norm_backward", norm_backward);
   module.def("softmax", softmax);
+  module.def("softmax_backward", softmax_backward);
+  module.def("cross_entropy", cross_entropy);
+  module.def("cross_entropy_backward", cross_entropy_backward);
   module.def("sample", sample);
   module.def("sampling_probs", sampling_probs);
   module.def("rotary", rotary);
   module.def("gated_activation", gated_activation);
+  module.def("gated_activation_backward", gated_activation_backward);
+  module.def("matmul", matmul);
   module.def("pack_weight", pack_weight);
   module.def("packed_linear", packed_linear);
   module.def("packed_rows", packed_rows);

@@ -20,9 +20,18 @@ class RowNorm {
     bias_ = as_floats(options_.bias, bias_scratch_);
   }
 
-  // Meanwhile the row `next` is prefetched.
+  // An element x of a row is normalised to (x - origin) * scale + shift.
+  struct Scaling {
+    float origin, scale, shift;
+
+    FASTLM_INLINE Floats operator()(Floats x) const { return fma(x - origin, splat(scale), splat(shift)); }
+  };
+
+  const float* weight() const { return weight_; }
+
+  // Meanwhile the row `out` is prefetched.
   template <class In, class Out>
-  void apply(const In* row, Out* out, const Out* next) const {
+  FASTLM_INLINE Scaling scaling(const In* row, const Out* out) const {
     float origin = 0;
     Moments moments = measure(row, origin, out);
     // A mean that is large beside the spread would cancel the variance's digits, so it is taken out first.
@@ -33,12 +42,18 @@ class RowNorm {
       moments = measure(row, origin, out);
     }
     const float scale = 1 / __builtin_sqrtf(max(0.0, moments.variance) + options_.eps);
-    const Floats shift = splat(-moments.mean * scale);
+    return {origin, scale, float(-moments.mean * scale)};
+  }
+
+  // Meanwhile the row `next` is prefetched.
+  template <class In, class Out>
+  void apply(const In* row, Out* out, const Out* next) const {
+    const Scaling normalised = scaling(row, out);
     const float* weight = weight_;
     const float* bias = bias_;
     for_vectors(width_, [=](int64_t start, auto extent) FASTLM_LAMBDA {
       __builtin_prefetch(next + start);
-      Floats y = fma(load(row + start, extent) - origin, splat(scale), shift);
+      Floats y = normalised(load(row + start, extent));
       if (weight) y *= load(weight + start, extent);
       if (bias) y += load(bias + start, extent);
       store(out + start, y, extent);

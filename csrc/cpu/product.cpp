@@ -1,7 +1,7 @@
 // The product's inner loops. A patch of the result stays in registers over a run of the depth; each step
 // loads one row of the panel and multiplies it by one number from each row on the left. Bound by arithmetic,
 // or by memory when there are few rows.
-#include "cpu/product.h"
+#include "cpu/product_step.h"
 
 #if defined(__AMX_BF16__)
 #include "cpu/amx.h"
@@ -9,65 +9,6 @@
 
 namespace fastlm::cpu::FASTLM_ISA {
 namespace {
-
-// The rows of a patch two vectors wide that leave a few registers free: AVX-512 has 32, and the others 16.
-constexpr int patch_rows = lanes == 16 ? 8 : lanes == 8 ? 6 : 4;
-
-// The columns from `column` on, of one of the depths in a panel's row.
-template <class Right>
-FASTLM_INLINE Floats load_depth(const Right* panel_row, int depth, int column) {
-  if constexpr (std::is_same_v<Right, BFloat16>) {
-    const Words pairs = load_bytes<Words>(panel_row + 2 * column);
-    return Floats(depth == 0 ? pairs << 16 : pairs & 0xFFFF0000);
-  } else {
-    return load(panel_row + depth * panel_width + column);
-  }
-}
-
-template <int rows, int vectors, class Right>
-FASTLM_INLINE void accumulate(Floats (&sums)[rows][vectors], const float* left, int64_t stride,
-                              const Right* panel_row, int column) {
-#pragma GCC unroll 2
-  for (int depth = 0; depth < int(4 / sizeof(Right)); ++depth) {
-    Floats right[vectors];
-#pragma GCC unroll 8
-    for (int vector = 0; vector < vectors; ++vector)
-      right[vector] = load_depth(panel_row, depth, column + vector * lanes);
-#pragma GCC unroll 8
-    for (int row = 0; row < rows; ++row) {
-      const Floats factor = splat(left[row * stride + depth]);
-#pragma GCC unroll 8
-      for (int vector = 0; vector < vectors; ++vector) {
-        sums[row][vector] = fma(factor, right[vector], sums[row][vector]);
-      }
-    }
-  }
-}
-
-#if defined(__AVX512BF16__)
-template <int rows, int vectors>
-FASTLM_INLINE void accumulate(Floats (&sums)[rows][vectors], const BFloat16* left, int64_t stride,
-                              const BFloat16* panel_row, int column) {
-#pragma GCC unroll 8
-  for (int row = 0; row < rows; ++row) {
-    const Words pair = Words{} + load_bytes<uint32_t>(left + row * stride);
-#pragma GCC unroll 2
-    for (int vector = 0; vector < vectors; ++vector) {
-      const Words right = load_bytes<Words>(panel_row + 2 * (column + vector * lanes));
-      sums[row][vector] = _mm512_dpbf16_ps(sums[row][vector], __m512bh(pair), __m512bh(right));
-    }
-  }
-}
-#endif
-
-// Few rows make up for it with wide patches.
-constexpr int patch_vectors(int rows) {
-  const int whole = panel_width / lanes;
-  return rows == 1 ? whole : rows == 2 && whole >= 4 ? 4 : 2;
-}
-
-// One running sum over a deep product would lose digits, so each run of this depth is summed from zero.
-constexpr int64_t run_depth = 256;
 
 // `rows` rows from `first`, over one run of the depth.
 template <int rows, class Left, class Right>
@@ -95,17 +36,10 @@ void multiply_patches(const Product<Left, Right>& product, int first, Range run,
 #pragma GCC unroll 8
       for (int vector = 0; vector < vectors; ++vector) {
         float* to = result + row * result_stride + column + vector * lanes;
-        store(to, run.begin == 0 ? sums[row][vector] : load(to) + sums[row][vector]);
+        store(to, run.begin == 0 && !product.adds ? sums[row][vector] : load(to) + sums[row][vector]);
       }
     }
   }
-}
-
-template <class Left, class Right, int most = patch_rows>
-FASTLM_INLINE void multiply_rows(const Product<Left, Right>& product, int first, int rows, Range run,
-                                 Prefetch* prefetch) {
-  if (rows == most) return multiply_patches<most>(product, first, run, prefetch);
-  if constexpr (most > 1) multiply_rows<Left, Right, most - 1>(product, first, rows, run, prefetch);
 }
 
 template <class Left, class Right>
@@ -116,7 +50,8 @@ void multiply_in_registers(const Product<Left, Right>& product, Prefetch* prefet
       // The last two patches share their rows evenly, since a very short patch wastes its loads.
       const int remaining = product.rows - first;
       const int rows = remaining <= patch_rows ? remaining : min(patch_rows, (remaining + 1) / 2);
-      multiply_rows(product, first, rows, run, prefetch);
+      with_rows(rows,
+                [&]<int count>() FASTLM_LAMBDA { multiply_patches<count>(product, first, run, prefetch); });
       first += rows;
     }
   }

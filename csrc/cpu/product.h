@@ -26,6 +26,13 @@ using Operand = std::conditional_t<multiplies_bfloat16 && std::is_same_v<T, BFlo
 // The most rows of one product. Its left side and its result must have room for this many.
 inline constexpr int tile_rows = 32;
 
+// The rows of a patch two vectors wide that leave a few registers free: AVX-512 has 32, and the others 16.
+inline constexpr int patch_rows = lanes == 16 ? 8 : lanes == 8 ? 6 : 4;
+
+// One running sum over a deep product would lose digits, so each run of this depth is summed from zero.
+// Cutting a product at multiples of it changes no bit.
+inline constexpr int64_t run_depth = 256;
+
 // Multiply-adds in a cycle, roughly.
 inline double product_rate(DType dtype) {
   return has_amx && dtype == DType::bfloat16 ? 256 : 2 * lanes;
@@ -43,6 +50,13 @@ template <class T>
 FASTLM_INLINE int64_t panel_index(int64_t depth, int64_t column) {
   if constexpr (std::is_same_v<T, BFloat16>) return (depth / 2 * panel_width + column) * 2 + depth % 2;
   return depth * panel_width + column;
+}
+
+// Two rows of bfloat16 as a panel holds them: the first (0) or second (1) half of their columns.
+template <int half>
+FASTLM_INLINE Words pair_up(Words even, Words odd) {
+  using Halves = uint16_t __attribute__((vector_size(sizeof(Words))));
+  return Words(zip<half>(Halves(even), Halves(odd)));
 }
 
 // A row of a panel holds one depth of float32, or two of a half type.
@@ -150,6 +164,7 @@ struct Product {
   int64_t result_stride;
   int rows;
   int64_t depth;
+  bool adds = false;           // to what the result holds
   bool rereads_panel = false;  // whether the next product reads the same one
 };
 
@@ -166,5 +181,34 @@ class Multiplier {
   template <class Right>
   void operator()(const Product<Left, Right>& product, Prefetch* prefetch = nullptr) const;
 };
+
+// So few rows use each element of the right side so little that laying it out would cost more than the
+// product, and would leave the memory idle in between. AMX reads nothing but panels.
+inline bool multiplies_in_place(int64_t rows) {
+  return !has_amx && rows <= patch_rows;
+}
+
+// A product whose right side is `count` rows of `size` elements, wherever they lie.
+template <class Left>
+struct ProductInPlace {
+  const Left* left;
+  int64_t left_stride;
+  const void* const* sources;
+  const void* const* ahead;  // as many rows, which are prefetched meanwhile
+  int64_t count;             // a multiple of panel_width
+  int64_t size;
+  float* result;
+  int64_t result_stride;
+  int rows;
+  bool adds = false;  // multiply_transposed alone
+};
+
+// result[rows][count] = left[rows][size] times the transposed sources.
+template <class T, class Left>
+void multiply_transposed(const ProductInPlace<Left>& product);
+
+// result[rows][size, in whole panels] = left[rows][count] times the sources, at most run_depth of them.
+template <class T, class Left>
+void multiply_straight(const ProductInPlace<Left>& product);
 
 }  // namespace fastlm::cpu::FASTLM_ISA

@@ -8,6 +8,7 @@
 #if defined(__AVX2__)
 #pragma GCC diagnostic push
 #if !defined(__clang__)
+#pragma GCC diagnostic ignored "-Wuninitialized"
 #pragma GCC diagnostic ignored "-Wmaybe-uninitialized"  // GCC 12 warns about its own undefined vectors
 #endif
 #include <immintrin.h>

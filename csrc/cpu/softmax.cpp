@@ -1,10 +1,20 @@
-// softmax(x / temperature) and its logarithm. A thread owns a run of rows, and makes three passes over each:
-// the maximum, the exponentials, the result. Bound by the exponentials until the rows outgrow the cache.
+// softmax(x / temperature), its logarithm, and their gradients. A thread owns a run of rows. Forward, it
+// makes three passes over each: the maximum, the exponentials, the result. Bound by the exponentials until
+// the rows outgrow the cache.
 #include "cpu/elements.h"
 #include "cpu/functions.h"
 
 namespace fastlm::cpu::FASTLM_ISA {
 namespace {
+
+// 1 / temperature may be beyond float32, so it is applied as two factors.
+struct Reciprocal {
+  float first, second;
+
+  explicit Reciprocal(double temperature)
+      : first(max<double>(__FLT_MIN__, min(0x1p100, 1 / temperature))),
+        second(max<double>(1, min<double>(largest_float, 0x1p-100 / temperature))) {}
+};
 
 template <class T>
 void softmax_row(const T* x, const T* next, T* out, int64_t width, Floats largest, double temperature,
@@ -30,11 +40,10 @@ void log_softmax_row(const T* x, const T* next, T* out, int64_t width, Floats la
     prefetch(out + start);
     return exp2((load(x + start, extent) - largest) * factor);
   }));
-  // 1 / temperature may be beyond float32, so it is applied as two factors.
-  const float first = max<double>(__FLT_MIN__, min(0x1p100, 1 / temperature));
-  const float second = max<double>(1, min<double>(largest_float, 0x1p-100 / temperature));
+  const Reciprocal cooling(temperature);
   for_vectors(width, [=](int64_t start, auto extent) FASTLM_LAMBDA {
-    store(out + start, fma((load(x + start, extent) - largest) * first, splat(second), splat(-log_total)),
+    store(out + start,
+          fma((load(x + start, extent) - largest) * cooling.first, splat(cooling.second), splat(-log_total)),
           extent);
   });
 }
@@ -65,8 +74,44 @@ void run(const SoftmaxCall& call, const Worker& worker) {
   });
 }
 
+template <bool log, class T>
+void differentiate_row(const SoftmaxBackwardCall& call, int64_t row) {
+  const int64_t width = call.out.shape[1];
+  const T* out = call.out.at<const T>(row);
+  const T* grad_out = call.grad_out.at<const T>(row);
+  T* grad_x = call.grad_x.at<T>(row);
+  const float total = row_sum(width, [=](int64_t start, auto extent) FASTLM_LAMBDA {
+    prefetch(grad_x + start);
+    const Floats grad = load(grad_out + start, extent);
+    return log ? grad : grad * load(out + start, extent);
+  });
+  const Reciprocal cooling(call.temperature[row]);
+  const T* next = next_row<T>(call.grad_out, row);
+  for_vectors(width, [=](int64_t start, auto extent) FASTLM_LAMBDA {
+    prefetch(next + start);
+    const Floats y = load(out + start, extent);
+    const Floats grad = load(grad_out + start, extent);
+    const Floats result = log ? fma(exp2(y * float(log2_e)), splat(-total), grad) : y * (grad - total);
+    store(grad_x + start, result * cooling.first * cooling.second, extent);
+  });
+}
+
+Plan plan(const SoftmaxBackwardCall& call, int) {
+  return {call.out.shape[0] * (100 + 6.0 * call.out.shape[1] / lanes)};
+}
+
+void run(const SoftmaxBackwardCall& call, const Worker& worker) {
+  const FlushSubnormals flush;
+  const Range rows = share(worker, call.out.shape[0]);
+  with_type(call.out.dtype, [&]<class T>(T) {
+    const auto differentiate = call.log ? differentiate_row<true, T> : differentiate_row<false, T>;
+    for (int64_t row = rows.begin; row < rows.end; ++row) differentiate(call, row);
+  });
+}
+
 }  // namespace
 
 extern constinit const Kernel<SoftmaxCall> softmax = {plan, run};
+extern constinit const Kernel<SoftmaxBackwardCall> softmax_backward = {plan, run};
 
 }  // namespace fastlm::cpu::FASTLM_ISA

@@ -12,9 +12,13 @@ namespace fastlm::cpu::FASTLM_ISA {
 
 inline constexpr int cache_line = 64;
 
-// A core's own prefetcher follows each 4 KB page separately, and only so far ahead. Reading this many places
-// at once gets half as much again from memory as reading one.
+// Intel's prefetcher follows each 4 KB page separately, and only so far ahead, so reading 8 places at once
+// gets half as much again from memory as reading one. AMD's loses a third that way.
+#if defined(__AMX_BF16__)
 inline constexpr int memory_streams = 8;
+#else
+inline constexpr int memory_streams = 1;
+#endif
 
 // Asks for memory to be brought into the second-level cache.
 FASTLM_INLINE void prefetch(const void* line) {
@@ -63,7 +67,7 @@ void for_tasks(const Worker& worker, int64_t count, Body body) {
     for (int64_t task = 0; task < count; ++task) body(task);
     return;
   }
-#pragma omp for schedule(dynamic) nowait
+#pragma omp for schedule(monotonic : dynamic) nowait
   for (int64_t task = 0; task < count; ++task) body(task);
 }
 

@@ -153,6 +153,10 @@ class Kernels(Protocol):
     ) -> None:
         """Rows."""
 
+    def matmul(self, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, adds: bool) -> None:
+        """a @ b.T + bias, for a [rows, depth] and b [columns, depth] that each have one stride of 1. `out`
+        has their dtype or float32, and any row stride; if `adds`, the result is added to what it holds."""
+
     def linear(self, x: Tensor, weight: Tensor, out: Tensor, options: LinearOptions) -> None:
         """Rows, with a plain weight [out features, in features] whose rows are contiguous."""
 

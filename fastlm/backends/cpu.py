@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastlm.options import AttentionOptions
+
 DEVICE_TYPES = ("cpu",)
 
 # Best first. FASTLM_ISA names the best that may be used.
@@ -35,15 +37,20 @@ except ImportError as error:
 else:
     extension.set_instruction_set(instruction_sets()[0])
     # These already have the contract's signatures.
-    attention = extension.attention
     cache_append = extension.cache_append
     append_and_attend = extension.append_and_attend
     norm = extension.norm
+    norm_backward = extension.norm_backward
     softmax = extension.softmax
+    softmax_backward = extension.softmax_backward
+    cross_entropy = extension.cross_entropy
+    cross_entropy_backward = extension.cross_entropy_backward
     sample = extension.sample
     sampling_probs = extension.sampling_probs
     rotary = extension.rotary
     gated_activation = extension.gated_activation
+    gated_activation_backward = extension.gated_activation_backward
+    matmul = extension.matmul
     packed_linear = extension.packed_linear
     packed_rows = extension.packed_rows
 
@@ -55,6 +62,37 @@ def missing() -> str | None:
 def describe() -> str:
     threads = torch.get_num_threads()
     return f"{extension.get_instruction_set()} on {threads} thread{'s' if threads > 1 else ''}"
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor | None,
+    options: AttentionOptions,
+    saved: list[Any] | None,
+) -> None:
+    stats = None
+    if saved is not None:
+        stats = q.new_empty((*q.shape[:3], 2), dtype=torch.float32)
+        saved.append(stats)
+    extension.attention(q, k, v, out, lse, options, stats)
+
+
+def attention_backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+    grads: tuple[Tensor, Tensor, Tensor, Tensor | None],
+    delta: Tensor,
+    options: AttentionOptions,
+    saved: list[Any],
+) -> None:
+    extension.attention_backward(q, k, v, out, grad_out, grad_lse, *grads, delta, options, *saved)
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from fastlm import backends
 from fastlm.ops import checks, dispatch
 from fastlm.ops.layout import contiguous, empty_rows, flat, unit_stride
+from fastlm.ops.matmul import add_matmul, matmul
 from fastlm.reference import cross_entropy as reference
 from fastlm.reference.precision import accumulator, widen, without_autocast
 
@@ -285,23 +286,20 @@ def _sweep(
             part = slice(start, start + chunk)
             # An ignored row is zeroed, or a NaN in it would reach the weight's gradient.
             rows = x[part].masked_fill((target[part] == rule.ignore_index).unsqueeze(1), 0)
-            logits = functional.linear(rows, weight, bias)
+            logits = matmul(rows, weight, bias)
             loss[part], stats = _forward(logits, target[part], rule)
-            if not any(needed):
-                continue
             settings = (rule.ignore_index, rule.smoothing)
-            if stats is None or backward is None:
+            if any(needed) and (stats is None or backward is None):
                 logits = reference.cross_entropy_backward(logits, target[part], row_grads[part], *settings)
-            else:
+            elif any(needed) and backward:
                 backward(logits, target[part], stats, row_grads[part], logits, *settings)
             if grad_x is not None:
-                grad_x[part] = logits @ weight
-            if grad_weight is not None and dtype == x.dtype:
-                grad_weight.addmm_(logits.T, rows)
-            elif grad_weight is not None:
-                grad_weight += logits.T @ rows
+                add_matmul(grad_x[part], logits, weight.T)
+            if grad_weight is not None:
+                add_matmul(grad_weight, logits.T, rows.T)
             if grad_bias is not None:
                 grad_bias += logits.sum(0, dtype=dtype)
+            del logits  # or two chunks would be held at once
     return loss * row_weights, grads
 
 
@@ -341,7 +339,9 @@ class _LinearCrossEntropy(torch.autograd.Function):
                 [grad_loss.expand(x.shape[0])],
             )
         elif summed:
-            grads = [grad if grad is None else grad * grad_loss for grad in grads]
+            # Unless another backward pass may follow, the weight's gradient need not be held twice.
+            scale = Tensor.mul if torch._C._autograd._get_current_graph_task_keep_graph() else Tensor.mul_
+            grads = [grad if grad is None else scale(grad, grad_loss) for grad in grads]
         else:
             grads = _sweep(x, weight, bias, target, rule, chunk, needed, grad_loss, backward)[1]
         return *(grad if grad is None else grad.to(x.dtype) for grad in grads), None, None, None, None, None

@@ -7,14 +7,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from fastlm import backends
-from fastlm.ops import checks, dispatch
+from fastlm.ops import checks, dispatch, matmul
 from fastlm.ops import norm as norms
 from fastlm.ops.gated_activation import gated_activation
 from fastlm.ops.layout import contiguous, rows, unit_stride
 from fastlm.options import LinearOptions, NormOptions
 from fastlm.reference.gated_activation import activate
 
-# Beyond this many rows a product is bound by arithmetic, and torch's is the faster.
+# Beyond this many rows a product is bound by arithmetic, and fusing gains nothing.
 _FEW_ROWS = 16
 
 
@@ -86,8 +86,7 @@ def fused_linear(
 
     if norm is not None:
         x = norms.norm(x, None, norm)[0]
-    # On the CPU, torch's bfloat16 product reads one element past a strided row of odd length, NaN or not.
-    y = functional.linear(x.contiguous() if x.is_cpu else x, data, bias)
+    y = matmul.linear(x, data, bias)
     width = shape[-1]
     y = gated_activation(y[..., :width], y[..., width:], activation) if gated else activate(y, number)
     return y if residual is None else y + residual

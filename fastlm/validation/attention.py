@@ -14,7 +14,7 @@ from fastlm.options import AttentionOptions
 from fastlm.reference.attention import dropout_keeps
 from fastlm.validation import formulas
 from fastlm.validation.accuracy import Mismatch, assert_accurate
-from fastlm.validation.trial import ALL, NATIVE, NOT_CUDA, TILED, TRITON, Trial, case, restride
+from fastlm.validation.trial import ALL, NATIVE, NOT_CUDA, TILED, Trial, case, restride
 
 
 def check_dense(
@@ -250,7 +250,7 @@ CASES = {
             lse=True,
             **_EXTRAS,
         ),
-        case("dropout", TRITON, check_dense, 2, (2, 1), (40, 70), 32, dropout_p=0.3, causal=True),
+        case("dropout", NOT_CUDA, check_dense, 2, (2, 1), (40, 70), 32, dropout_p=0.3, causal=True),
         case("one query", ALL, check_dense, 2, (4, 2), (1, 300), 64, padding=True, gradients=False),
         case(
             "few queries",
@@ -269,7 +269,7 @@ CASES = {
         case("causal", TILED, check_packed, (2, 1), _DOCUMENTS, 64, causal=True),
         case(
             "every option",
-            TRITON,
+            NOT_CUDA,
             check_packed,
             (2, 2),
             _DOCUMENTS,
@@ -278,7 +278,6 @@ CASES = {
             dropout_p=0.2,
             **_EXTRAS,
         ),
-        case("window", ("cpu",), check_packed, (4, 2), _DOCUMENTS, 24, window=(20, 7), **_EXTRAS),
     ],
     "paged_attention": [
         case("contiguous", ALL, check_cached, (4, 2), 1, [1, 130, 0], 64, lse=True),

@@ -10,7 +10,7 @@ import fastlm
 from fastlm.ops.linear import fused_linear, pack
 from fastlm.options import ACTIVATIONS, NormOptions
 from fastlm.validation import formulas
-from fastlm.validation.trial import ALL, NATIVE, NOT_CUDA, TRITON, Trial, case, restride
+from fastlm.validation.trial import ALL, NATIVE, NOT_CUDA, Trial, case, restride
 
 
 def check_norm(
@@ -154,8 +154,9 @@ def check_linear(
     residual: bool = False,
     mixed: bool = False,
     layout: str = "contiguous",
+    packed: bool = True,
 ) -> None:
-    """`norm` is "layer" or "rms", with float32 parameters if `mixed`. The weight is packed if it can be."""
+    """`norm` is "layer" or "rms", with float32 parameters if `mixed`. Only a plain weight gives gradients."""
     outputs = 2 * width if gated else width
     norm_dtype = torch.float32 if mixed else trial.dtype
     inputs = {
@@ -169,9 +170,9 @@ def check_linear(
 
     def run(x: Tensor, weight: Tensor, bias: Any, scale: Any, shift: Any, residual: Any) -> Tensor:
         options = NormOptions(scale, shift, 1e-5, norm == "layer") if norm else None
-        packed = pack(weight, gated)
+        laid = pack(weight, gated) if packed else weight
         return fused_linear(
-            x, packed, bias, norm=options, activation=activation, gated=gated, residual=residual
+            x, laid, bias, norm=options, activation=activation, gated=gated, residual=residual
         )
 
     def formula(x: Tensor, weight: Tensor, bias: Any, scale: Any, shift: Any, residual: Any) -> Tensor:
@@ -180,7 +181,7 @@ def check_linear(
         y = formulas.activation(y[:, :width], activation) * (y[:, width:] if gated else 1)
         return y if residual is None else y + residual
 
-    trial.compare(run, formula, inputs)
+    trial.compare(run, formula, inputs, gradients=not packed)
 
 
 CASES = {
@@ -208,11 +209,11 @@ CASES = {
         case("262144 wide", ALL, check_softmax, 1, 262144, log=True),
     ],
     "cross_entropy": [
-        case("plain", TRITON, check_cross_entropy, 6, 1000),
-        case("smoothed", TRITON, check_cross_entropy, 5, 37, 0.1, "unaligned"),
-        case("vocabulary", TRITON, check_cross_entropy, 3, 50257),
-        case("linear mean", TRITON, check_linear_cross_entropy, 9, 32, 1000, "mean"),
-        case("linear unreduced", TRITON, check_linear_cross_entropy, 9, 32, 1000, "none"),
+        case("plain", NOT_CUDA, check_cross_entropy, 6, 1000),
+        case("smoothed", NOT_CUDA, check_cross_entropy, 5, 37, 0.1, "unaligned"),
+        case("vocabulary", NOT_CUDA, check_cross_entropy, 3, 50257),
+        case("linear mean", NOT_CUDA, check_linear_cross_entropy, 9, 32, 1000, "mean"),
+        case("linear unreduced", NOT_CUDA, check_linear_cross_entropy, 9, 32, 1000, "none"),
     ],
     "rotary": [
         case("halves", NOT_CUDA, check_rotary, 2, 3, 9, 64, pairs=32, layout="heads inside"),
@@ -250,5 +251,10 @@ CASES = {
         ),
         case("many rows", ("cpu",), check_linear, 150, 320, 130, norm="rms", activation="silu", gated=True),
         case("odd sizes", ("cpu",), check_linear, 19, 77, 35, bias=True, residual=True, layout="unaligned"),
+    ],
+    "matmul": [
+        case("one row", ("cpu",), check_linear, 1, 600, 70, bias=True, packed=False),
+        case("odd sizes", ("cpu",), check_linear, 45, 77, 35, bias=True, layout="unaligned", packed=False),
+        case("two slabs", ("cpu",), check_linear, 530, 700, 90, layout="transposed", packed=False),
     ],
 }

@@ -12,12 +12,11 @@ from fastlm.validation.accuracy import Mismatch, assert_accurate, poisoned_outpu
 # Which back ends are meant to serve a case. One that declines it fails.
 ALL = ("cpu", "triton", "cuda")
 NOT_CUDA = ("cpu", "triton")
-TRITON = ("triton",)
 NATIVE = ("cpu", "cuda")
 # "hopper" is the CUDA back end on that card, in half precision and with no gradient.
 TILED = ("cpu", "triton", "hopper")
 
-_DIFFERENTIATING = ("reference", "triton")
+_DIFFERENTIATING = ("reference", *NOT_CUDA)
 
 
 class Trial:
@@ -122,6 +121,8 @@ def restride(tensor: Tensor, layout: str) -> Tensor:
         return tensor
     if layout == "heads inside":
         return tensor.transpose(1, 2).contiguous().transpose(1, 2)
+    if layout == "transposed":
+        return tensor.mT.contiguous().mT
     if layout == "negated":
         return torch._neg_view(-tensor)
     room, part = {

@@ -1,0 +1,227 @@
+// a @ b.T + bias, for operands that lie by rows or by columns, and are laid out as they are read.
+//
+// A thread owns a slab of a's rows and a run of b's panels. As much of the slab's depth as fits stays in the
+// second-level cache, and each piece of a panel in the first while the slab passes over it. A few rows are
+// bound by reading b, and many by arithmetic.
+#include "cpu/squares.h"
+
+namespace fastlm::cpu::FASTLM_ISA {
+namespace {
+
+constexpr int64_t most_rows = 512;
+constexpr int64_t most_panels = 32;
+constexpr int64_t slab_bytes = 512 << 10;
+
+bool lies_by_rows(const Tensor& matrix) {
+  return matrix.shape[1] == 1 || matrix.stride[1] == 1;
+}
+
+// `count` in parts of at most `most`, as even as multiples of `step` can be: the length of one.
+int64_t even_part(int64_t count, int64_t most, int64_t step) {
+  return round_up(divide_up(count, divide_up(count, most)), step);
+}
+
+template <class T>
+class Matmul {
+  using Stored = Operand<T>;
+
+ public:
+  Matmul(Arena& arena, const MatmulCall& call)
+      : slab_rows(even_part(call.a.shape[0], most_rows, tile_rows)),
+        call_(call),
+        depth_(call.a.shape[1]),
+        chunk_(min(round_up(depth_, depth_step),
+                   slab_bytes / slab_rows / int64_t{sizeof(Stored)} / run_depth * run_depth)),
+        stride_(spread_stride<Stored>(chunk_)),
+        left_(arena.take<Stored>(slab_rows * stride_)),
+        piece_(arena.take<Stored>(run_depth * panel_width)),
+        sums_(arena.take<float>(slab_rows * panel_width * (chunk_ < depth_ ? most_panels : 1))),
+        zeros_(arena.take<float>(most_rows)) {
+    if (zeros_) fill_zeros(zeros_, most_rows);
+  }
+
+  void multiply(Range rows, Range panels) {
+    const Multiplier<Stored> multiply(rows.size());
+    for (int64_t start = 0; start < depth_; start += chunk_) {
+      const Range depths = {start, min(start + chunk_, depth_)};
+      if (chunk_ < depth_ || laid_row_ != rows.begin) lay_slab(rows, depths);
+      laid_row_ = rows.begin;
+      for (int64_t panel = panels.begin; panel < panels.end; ++panel) {
+        float* sums = sums_ + (chunk_ < depth_ ? panel - panels.begin : 0) * slab_rows * panel_width;
+        multiply_panel(multiply, rows, panel * panel_width, depths, sums);
+      }
+    }
+  }
+
+  const int64_t slab_rows;
+
+ private:
+  // Past b's last row, that row stands in.
+  const T* b_at(int64_t row, int64_t depth) const {
+    return call_.b.template at<const T>(min(row, call_.b.shape[0] - 1), depth);
+  }
+
+  void lay_slab(Range rows, Range depths) {
+    const Tensor& a = call_.a;
+    if (lies_by_rows(a)) {
+      for (int64_t row = rows.begin; row < rows.end; ++row) {
+        if (row + 4 < rows.end)
+          prefetch_bytes(a.at<const T>(row + 4, depths.begin), depths.size() * sizeof(T));
+        lay_row<Stored>(left_ + (row - rows.begin) * stride_, a.at<const T>(row, depths.begin),
+                        depths.size());
+      }
+      return;
+    }
+    for (int64_t depth = depths.begin; depth < depths.end; depth += square_side) {
+      const void* columns[square_side];
+      point_at_depths(columns, a, rows.begin, depth);
+      for (int index = 0; index < min<int64_t>(square_side, depths.end - depth); ++index)
+        prefetch_bytes(columns[index], rows.size() * sizeof(T));
+      for (int64_t row = 0; row < rows.size(); row += square_side)
+        lay_left_square<T>({columns, row, rows.size()}, left_ + row * stride_ + depth - depths.begin,
+                           stride_);
+    }
+  }
+
+  void point_at_depths(const void** columns, const Tensor& matrix, int64_t row, int64_t first) const {
+    for (int index = 0; index < square_side; ++index) {
+      columns[index] =
+          first + index < depth_ ? matrix.at<const T>(row, first + index) : static_cast<const void*>(zeros_);
+    }
+  }
+
+  void point_at_rows(const void** rows, int count, int64_t first, int64_t depth) const {
+    for (int index = 0; index < count; ++index) rows[index] = b_at(first + index, depth);
+  }
+
+  void lay_piece(int64_t column, Range run) {
+    const void* sources[square_side];
+    if (lies_by_rows(call_.b)) point_at_rows(sources, square_side, column, 0);
+    for (int64_t depth = run.begin; depth < run.end; depth += square_side) {
+      Stored* step = piece_ + (depth - run.begin) * panel_width;
+      if (lies_by_rows(call_.b)) {
+        lay_square<RowsAre::columns, T>({sources, depth, depth_}, step);
+      } else {
+        point_at_depths(sources, call_.b, column, depth);
+        lay_square<RowsAre::depths, T>({sources, 0, call_.b.shape[0] - column}, step);
+      }
+    }
+  }
+
+  // One of `parts` equal parts of a piece.
+  void prefetch_piece(int64_t column, Range run, int part, int parts) const {
+    const bool by_rows = lies_by_rows(call_.b);
+    const Range lines = share({part, parts}, by_rows ? panel_width : run.size());
+    for (int64_t line = lines.begin; line < lines.end; ++line) {
+      const T* start = by_rows ? b_at(column + line, run.begin) : b_at(column, run.begin + line);
+      prefetch_bytes(start, (by_rows ? run.size() : panel_width) * sizeof(T) + cache_line - sizeof(T));
+    }
+  }
+
+  void multiply_panel(const Multiplier<Stored>& multiply, Range rows, int64_t column, Range depths,
+                      float* sums) {
+    if constexpr (!has_amx) {
+      if (multiplies_in_place(rows.size()) && lies_by_rows(call_.b)) {
+        const void* sources[panel_width + lanes];
+        point_at_rows(sources, panel_width + lanes, column, depths.begin);
+        multiply_transposed<T>(ProductInPlace<Stored>{left_, stride_, sources, sources + lanes, panel_width,
+                                                      depths.size(), sums, panel_width, int(rows.size()),
+                                                      depths.begin > 0});
+        if (depths.end == depth_) finish(rows, column, sums);
+        return;
+      }
+    }
+    const auto run_from = [&](int64_t start) { return Range{start, min(start + run_depth, depths.end)}; };
+    const int tiles = divide_up(rows.size(), tile_rows);
+    for (Range run = run_from(depths.begin); !run.empty(); run = run_from(run.end)) {
+      lay_piece(column, run);
+      const bool last_run = run.end == depths.end;
+      for (int index = 0; index < tiles; ++index) {
+        const int64_t first = index * tile_rows;
+        const Range tile = {rows.begin + first, min(rows.begin + first + tile_rows, rows.end)};
+        prefetch_piece(column + (last_run ? panel_width : 0), run_from(last_run ? depths.begin : run.end),
+                       index, tiles);
+        if (run.end == depth_) prefetch_results(tile, column);
+        multiply(Product<Stored, Stored>{.left = left_ + first * stride_ + run.begin - depths.begin,
+                                         .left_stride = stride_,
+                                         .panel = piece_,
+                                         .result = sums + first * panel_width,
+                                         .result_stride = panel_width,
+                                         .rows = int(tile.size()),
+                                         .depth = run.size(),
+                                         .adds = run.begin > 0,
+                                         .rereads_panel = true});
+        if (run.end == depth_) finish(tile, column, sums + first * panel_width);
+      }
+    }
+  }
+
+  void prefetch_results(Range rows, int64_t column) const {
+    const int bytes = size_of(call_.out.dtype);
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      prefetch_bytes(static_cast<char*>(call_.out.data) + (row * call_.out.stride[0] + column) * bytes,
+                     panel_width * bytes + cache_line - bytes);
+    }
+  }
+
+  void finish(Range rows, int64_t column, const float* sums) const {
+    call_.out.dtype == DType::float32 ? finish_as<float>(rows, column, sums)
+                                      : finish_as<T>(rows, column, sums);
+  }
+
+  template <class Out>
+  void finish_as(Range rows, int64_t column, const float* sums) const {
+    const T* bias = call_.bias.template at<const T>();
+    const bool adds = call_.adds;
+    const int64_t stride = call_.out.stride[0];
+    Out* out = call_.out.template at<Out>(rows.begin) + column;
+    const int64_t width = min<int64_t>(panel_width, call_.out.shape[1] - column);
+    for_vectors(width, [=](int64_t start, auto extent) FASTLM_LAMBDA {
+      const Floats shift = bias ? load(bias + column + start, extent) : Floats{};
+      for (int64_t row = 0; row < rows.size(); ++row) {
+        Out* to = out + row * stride + start;
+        const Floats y = load(sums + row * panel_width + start) + shift;
+        store(to, adds ? y + load(to, extent) : y, extent);
+      }
+    });
+  }
+
+  const MatmulCall& call_;
+  const int64_t depth_;
+  const int64_t chunk_;  // the depth of a slab
+  const int64_t stride_;
+  Stored *const left_, *const piece_;
+  float *const sums_, *const zeros_;
+  int64_t laid_row_ = -1;
+};
+
+Plan plan(const MatmulCall& call, int) {
+  const double elements = double(call.b.shape[0]) * call.b.shape[1];
+  Plan result = {elements * (size_of(call.b.dtype) / 8.0 + call.a.shape[0] / product_rate(call.a.dtype))};
+  with_type(call.a.dtype, [&]<class T>(T) { result.own_bytes = scratch_bytes<Matmul<T>>(call); });
+  return result;
+}
+
+void run(const MatmulCall& call, const Worker& worker) {
+  with_type(call.a.dtype, [&]<class T>(T) {
+    Arena arena(worker.own);
+    Matmul<T> matmul(arena, call);
+    const int64_t rows = call.a.shape[0];
+    const int64_t slabs = divide_up(rows, matmul.slab_rows);
+    const int64_t panels = divide_up(call.b.shape[0], panel_width);
+    // Few tasks have to come in a multiple of the threads, or some of those would idle at the end.
+    int64_t runs = divide_up(panels, most_panels);
+    while (runs < panels && slabs * runs < 8 * worker.count && slabs * runs % worker.count) ++runs;
+    for_tasks(worker, slabs * runs, [&](int64_t task) {
+      const int64_t first = task / runs * matmul.slab_rows;
+      matmul.multiply({first, min(first + matmul.slab_rows, rows)},
+                      share({int(task % runs), int(runs)}, panels));
+    });
+  });
+}
+
+}  // namespace
+
+extern constinit const Kernel<MatmulCall> matmul = {plan, run};
+
+}  // namespace fastlm::cpu::FASTLM_ISA

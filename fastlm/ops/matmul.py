@@ -1,0 +1,76 @@
+"""The product under the linear layers, by the fastest kernel: ours on the CPU, and cuBLAS on a GPU."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fastlm import backends
+from fastlm.ops import dispatch
+from fastlm.ops.layout import contiguous, flat
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """torch's `linear`, for checked arguments."""
+    if not x.is_cpu:
+        return functional.linear(x, weight, bias)
+    if dispatch.any_autocast():
+        x, weight, bias = dispatch.autocast(x, weight, bias)
+    way = dispatch.route(x, weight, bias)
+    alike = weight.dtype is x.dtype and (bias is None or bias.dtype is x.dtype)
+    if way == dispatch.REFERENCE or not (alike and x.numel() and weight.numel() and backends.candidates(x)):
+        return _torch_linear(x, weight, bias)
+    rows = x if x.ndim == 2 else flat(x)
+    y = matmul(rows, weight, bias) if way == dispatch.DIRECT else _Linear.apply(rows, weight, bias)
+    return y if x.ndim == 2 else y.view(*x.shape[:-1], weight.shape[0])
+
+
+def matmul(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    """a @ b.T + bias for matrices that are not empty, outside autograd."""
+    if a.is_cpu:
+        out = a.new_empty(a.shape[0], b.shape[0])
+        if _launch(a, b, None if bias is None else contiguous(bias), out, False):
+            return out
+    return _torch_linear(a, b, bias)
+
+
+def add_matmul(total: Tensor, a: Tensor, b: Tensor) -> None:
+    """total += a @ b.T, where `total` is contiguous and may be float32 beside half precision."""
+    if a.is_cpu and _launch(a, b, None, total, True):
+        return
+    if total.dtype == a.dtype:
+        total.addmm_(a, b.T)
+    else:
+        total += a @ b.T
+
+
+def _torch_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    # On the CPU, torch's bfloat16 product reads one element past a strided row of odd length, NaN or not.
+    return functional.linear(x.contiguous() if x.is_cpu else x, weight, bias)
+
+
+def _launch(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, adds: bool) -> bool:
+    return bool(a.shape[1]) and backends.launch("matmul", _operand(a), _operand(b), bias, out, adds)
+
+
+def _operand(matrix: Tensor) -> Tensor:
+    return matrix if 1 in matrix.stride() and not matrix.is_neg() else contiguous(matrix)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        needs_x, needs_weight, _ = ctx.needs_input_grad
+        ctx.save_for_backward(x if needs_weight else None, weight if needs_x else None)
+        return matmul(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        multiply = matmul if dispatch.kernel_can_differentiate(grad) else _torch_linear
+        return (
+            None if weight is None else multiply(grad, weight.T),
+            None if x is None else multiply(grad.T, x.T),
+            grad.sum(0) if ctx.needs_input_grad[2] else None,
+        )

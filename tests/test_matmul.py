@@ -1,0 +1,59 @@
+"""The CPU's product of plain weights, forward and backward."""
+
+import random
+
+import pytest
+import torch
+from torch.nn import functional
+
+import fastlm
+from fastlm.ops.matmul import add_matmul
+from fastlm.validation import assert_accurate
+from fastlm.validation.rows import check_linear
+from tests.support import assert_values, cases, only, seeds
+
+LAYOUTS = ("contiguous", "transposed", "unaligned", "every other", "negated")
+
+
+@cases("matmul")
+@only("cpu")
+def test_case(target, dtype, case):
+    case.check(target.trial(dtype))
+    assert target.calls == {"matmul": 3}
+
+
+@only("cpu")
+@seeds(18, on_triton=0)
+def test_random_shapes(target, seed):
+    draw = random.Random(seed)
+    rows, features, width = (draw.randint(1, draw.choice([9, 70, 1100])) for _ in range(3))
+    options = {"bias": draw.random() < 0.5, "layout": draw.choice(LAYOUTS)}
+    check_linear(target.random_trial(seed), rows, features, width, packed=False, **options)
+    assert target.calls == {"matmul": 3}
+
+
+@only("cpu")
+def test_half_precision_adds_into_float32(target, dtype):
+    trial = target.trial(dtype)
+    a, b, total = trial.normal(300, 70).T, trial.normal(45, 300), trial.normal(70, 45, dtype=torch.float32)
+    exact, plain = total.double() + a.double() @ b.double().T, total + a.float() @ b.float().T
+    add_matmul(total, a, b)
+    assert_accurate(total, exact, plain)
+
+
+@only("cpu")
+def test_an_infinity_stays_in_its_row_and_column(target, dtype):
+    x, weight = torch.ones(20, 33, dtype=dtype), torch.ones(33, 33, dtype=dtype)
+    x[19, 32] = weight[32, 0] = torch.inf
+    expected = torch.full((20, 33), 33.0)
+    expected[19] = expected[:, 32] = torch.inf
+    for rows in (slice(None), slice(18, None)):
+        assert_values(fastlm.linear(x[rows], weight), expected[rows])
+
+
+@only("cpu")
+@pytest.mark.parametrize("shape", [(8,), (2, 3, 8)])
+def test_the_gradient_of_a_sum_and_a_result_changed_in_place(target, shape):
+    inputs = [target.trial().normal(*size).requires_grad_() for size in (shape, (5, 8), (5,))]
+    results = (linear(*inputs).relu_().sum() for linear in (fastlm.linear, functional.linear))
+    torch.testing.assert_close(*(torch.autograd.grad(result, inputs) for result in results))

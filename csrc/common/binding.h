@@ -74,6 +74,26 @@ inline void read(py::handle source, Tensor& tensor) {
   require(tensor.data || empty, "a tensor has no memory");
 }
 
+// A contiguous tensor [..., width] of 3 or 4 dimensions is seen as [rows, width], which spares Python a view.
+inline void read(py::handle source, Rows& rows) {
+  read(source, static_cast<Tensor&>(rows));
+  if (rows.ndim <= 2) return;
+  int64_t count = 1;
+  for (int dimension = rows.ndim - 1; dimension >= 0; --dimension) {
+    require(rows.shape[dimension] == 1 || rows.stride[dimension] == count,
+            "rows of more than 2 dimensions must be contiguous");
+    count *= rows.shape[dimension];
+  }
+  require(count > 0, "rows must not be empty");
+  const int64_t width = rows.shape[rows.ndim - 1];
+  rows = {{rows.data,
+           {count / width, width},
+           {count > width ? width : 0, width > 1},
+           rows.device,
+           2,
+           rows.dtype}};
+}
+
 template <class Value, class Stored>
 void read(py::handle source, PerRow<Value, Stored>& option) {
   option = {};

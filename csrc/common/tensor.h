@@ -53,6 +53,9 @@ struct Tensor {
   }
 };
 
+// What fastlm/backends/contract.py calls a stack of rows.
+struct Rows : Tensor {};
+
 // A kernel has no code for this call; Python sees fastlm.backends.contract.Declined and tries the next.
 struct Declined : std::runtime_error {
   using std::runtime_error::runtime_error;

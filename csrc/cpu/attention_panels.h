@@ -109,7 +109,7 @@ class BlockPanels {
     constexpr int64_t bytes_ahead = 8 << 10;  // enough for memory's delay, and still in the first-level cache
     const int64_t rows_ahead = bytes_ahead / (source.shape[3] * size_of(source.dtype));
     product.sources = rows + range_.begin;
-    product.ahead = product.sources + max<int64_t>(16, min<int64_t>(64, rows_ahead));
+    product.ahead = product.sources + max<int64_t>(16, min<int64_t>(128, rows_ahead));
     product.count = range_.size();
     product.size = source.shape[3];
   }

@@ -10,6 +10,8 @@ namespace {
 
 constexpr int64_t most_rows = 512;
 constexpr int64_t most_panels = 32;
+// Where b lies by columns, a panel is a narrow strip of memory, so several are laid out together.
+constexpr int64_t group_panels = 8;
 constexpr int64_t slab_bytes = 512 << 10;
 
 bool lies_by_rows(const Tensor& matrix) {
@@ -24,6 +26,7 @@ int64_t even_part(int64_t count, int64_t most, int64_t step) {
 template <class T>
 class Matmul {
   using Stored = Operand<T>;
+  static constexpr int64_t piece_size = run_depth * panel_width;
 
  public:
   Matmul(Arena& arena, const MatmulCall& call)
@@ -34,8 +37,9 @@ class Matmul {
                    slab_bytes / slab_rows / int64_t{sizeof(Stored)} / run_depth * run_depth)),
         stride_(spread_stride<Stored>(chunk_)),
         left_(arena.take<Stored>(slab_rows * stride_)),
-        piece_(arena.take<Stored>(run_depth * panel_width)),
-        sums_(arena.take<float>(slab_rows * panel_width * (chunk_ < depth_ ? most_panels : 1))),
+        group_(lies_by_rows(call.b) ? 1 : group_panels),
+        pieces_(arena.take<Stored>(group_ * piece_size)),
+        sums_(arena.take<float>(slab_rows * panel_width * (chunk_ < depth_ ? most_panels : group_))),
         zeros_(arena.take<float>(most_rows)) {
     if (zeros_) fill_zeros(zeros_, most_rows);
   }
@@ -46,9 +50,10 @@ class Matmul {
       const Range depths = {start, min(start + chunk_, depth_)};
       if (chunk_ < depth_ || laid_row_ != rows.begin) lay_slab(rows, depths);
       laid_row_ = rows.begin;
-      for (int64_t panel = panels.begin; panel < panels.end; ++panel) {
+      for (int64_t panel = panels.begin; panel < panels.end; panel += group_) {
         float* sums = sums_ + (chunk_ < depth_ ? panel - panels.begin : 0) * slab_rows * panel_width;
-        multiply_panel(multiply, rows, panel * panel_width, depths, sums);
+        const Range columns = {panel * panel_width, min(panel + group_, panels.end) * panel_width};
+        multiply_group(multiply, rows, columns, depths, sums);
       }
     }
   }
@@ -94,64 +99,69 @@ class Matmul {
     for (int index = 0; index < count; ++index) rows[index] = b_at(first + index, depth);
   }
 
-  void lay_piece(int64_t column, Range run) {
+  void lay_pieces(Range columns, Range run) {
     const void* sources[square_side];
-    if (lies_by_rows(call_.b)) point_at_rows(sources, square_side, column, 0);
+    if (lies_by_rows(call_.b)) point_at_rows(sources, square_side, columns.begin, 0);
     for (int64_t depth = run.begin; depth < run.end; depth += square_side) {
-      Stored* step = piece_ + (depth - run.begin) * panel_width;
+      Stored* step = pieces_ + (depth - run.begin) * panel_width;
       if (lies_by_rows(call_.b)) {
         lay_square<RowsAre::columns, T>({sources, depth, depth_}, step);
-      } else {
-        point_at_depths(sources, call_.b, column, depth);
-        lay_square<RowsAre::depths, T>({sources, 0, call_.b.shape[0] - column}, step);
+        continue;
       }
+      point_at_depths(sources, call_.b, columns.begin, depth);
+      for (int64_t start = 0; start < columns.size(); start += panel_width, step += piece_size)
+        lay_square<RowsAre::depths, T>({sources, start, call_.b.shape[0] - columns.begin}, step);
     }
   }
 
-  // One of `parts` equal parts of a piece.
-  void prefetch_piece(int64_t column, Range run, int part, int parts) const {
+  // One of `parts` equal parts of a group's pieces.
+  void prefetch_pieces(int64_t column, Range run, int part, int parts) const {
     const bool by_rows = lies_by_rows(call_.b);
     const Range lines = share({part, parts}, by_rows ? panel_width : run.size());
     for (int64_t line = lines.begin; line < lines.end; ++line) {
       const T* start = by_rows ? b_at(column + line, run.begin) : b_at(column, run.begin + line);
-      prefetch_bytes(start, (by_rows ? run.size() : panel_width) * sizeof(T) + cache_line - sizeof(T));
+      prefetch_bytes(start,
+                     (by_rows ? run.size() : group_ * panel_width) * sizeof(T) + cache_line - sizeof(T));
     }
   }
 
-  void multiply_panel(const Multiplier<Stored>& multiply, Range rows, int64_t column, Range depths,
+  void multiply_group(const Multiplier<Stored>& multiply, Range rows, Range columns, Range depths,
                       float* sums) {
     if constexpr (!has_amx) {
       if (multiplies_in_place(rows.size()) && lies_by_rows(call_.b)) {
         const void* sources[panel_width + lanes];
-        point_at_rows(sources, panel_width + lanes, column, depths.begin);
+        point_at_rows(sources, panel_width + lanes, columns.begin, depths.begin);
         multiply_transposed<T>(ProductInPlace<Stored>{left_, stride_, sources, sources + lanes, panel_width,
                                                       depths.size(), sums, panel_width, int(rows.size()),
                                                       depths.begin > 0});
-        if (depths.end == depth_) finish(rows, column, sums);
+        if (depths.end == depth_) finish(rows, columns.begin, sums);
         return;
       }
     }
     const auto run_from = [&](int64_t start) { return Range{start, min(start + run_depth, depths.end)}; };
     const int tiles = divide_up(rows.size(), tile_rows);
+    const int products = tiles * columns.size() / panel_width;
     for (Range run = run_from(depths.begin); !run.empty(); run = run_from(run.end)) {
-      lay_piece(column, run);
+      lay_pieces(columns, run);
       const bool last_run = run.end == depths.end;
-      for (int index = 0; index < tiles; ++index) {
-        const int64_t first = index * tile_rows;
+      const Range next_run = run_from(last_run ? depths.begin : run.end);
+      for (int index = 0; index < products; ++index) {
+        const int64_t panel = index / tiles, first = index % tiles * tile_rows;
+        const int64_t column = columns.begin + panel * panel_width;
         const Range tile = {rows.begin + first, min(rows.begin + first + tile_rows, rows.end)};
-        prefetch_piece(column + (last_run ? panel_width : 0), run_from(last_run ? depths.begin : run.end),
-                       index, tiles);
+        float* result = sums + (panel * slab_rows + first) * panel_width;
+        prefetch_pieces(last_run ? columns.end : columns.begin, next_run, index, products);
         if (run.end == depth_) prefetch_results(tile, column);
         multiply(Product<Stored, Stored>{.left = left_ + first * stride_ + run.begin - depths.begin,
                                          .left_stride = stride_,
-                                         .panel = piece_,
-                                         .result = sums + first * panel_width,
+                                         .panel = pieces_ + panel * piece_size,
+                                         .result = result,
                                          .result_stride = panel_width,
                                          .rows = int(tile.size()),
                                          .depth = run.size(),
                                          .adds = run.begin > 0,
                                          .rereads_panel = true});
-        if (run.end == depth_) finish(tile, column, sums + first * panel_width);
+        if (run.end == depth_) finish(tile, column, result);
       }
     }
   }
@@ -190,7 +200,9 @@ class Matmul {
   const int64_t depth_;
   const int64_t chunk_;  // the depth of a slab
   const int64_t stride_;
-  Stored *const left_, *const piece_;
+  Stored* const left_;
+  const int64_t group_;
+  Stored* const pieces_;
   float *const sums_, *const zeros_;
   int64_t laid_row_ = -1;
 };

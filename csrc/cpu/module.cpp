@@ -62,7 +62,7 @@ void append_and_attend(const Tensor& q, const Tensor& k_cache, const Tensor& v_c
   attention(update.cos ? out : q, k_cache, v_cache, out, {}, options, {});
 }
 
-void norm(const Tensor& x, const Tensor& residual, const Tensor& out, const Tensor& total,
+void norm(const Rows& x, const Rows& residual, const Rows& out, const Rows& total,
           const NormOptions& options) {
   check_norm(x, residual, out, total, options);
   advise_huge_pages(out);
@@ -70,22 +70,21 @@ void norm(const Tensor& x, const Tensor& residual, const Tensor& out, const Tens
   launch(kernels().norm, {x, residual, out, total, options});
 }
 
-void norm_backward(const Tensor& total, const Tensor& grad_out, const Tensor& grad_total,
-                   const Tensor& grad_input, const Tensor& grad_weight, const Tensor& grad_bias,
-                   const NormOptions& options) {
+void norm_backward(const Rows& total, const Rows& grad_out, const Rows& grad_total, const Rows& grad_input,
+                   const Tensor& grad_weight, const Tensor& grad_bias, const NormOptions& options) {
   const NormBackwardCall call = {total, grad_out, grad_total, grad_input, grad_weight, grad_bias, options};
   check_norm_backward(call);
   advise_huge_pages(grad_input);
   launch(kernels().norm_backward, call);
 }
 
-void softmax(const Tensor& x, const Tensor& out, const FloatPerRow& temperature, bool log) {
+void softmax(const Rows& x, const Rows& out, const FloatPerRow& temperature, bool log) {
   check_softmax(x, out, temperature);
   advise_huge_pages(out);
   launch(kernels().softmax, {x, out, temperature, log});
 }
 
-void softmax_backward(const Tensor& out, const Tensor& grad_out, const Tensor& grad_x,
+void softmax_backward(const Rows& out, const Rows& grad_out, const Rows& grad_x,
                       const FloatPerRow& temperature, bool log) {
   check_softmax(out, grad_x, temperature);
   require(is_like(grad_out, out), "grad_out must be like out");
@@ -129,7 +128,7 @@ void rotary(const Tensor& x, const Tensor& cos, const Tensor& sin, const Tensor&
   launch(kernels().rotary, call);
 }
 
-void gated_activation(const Tensor& gate, const Tensor& up, const Tensor& out, py::handle activation) {
+void gated_activation(const Rows& gate, const Rows& up, const Rows& out, py::handle activation) {
   GatedActivationCall call = {gate, up, out, {}, {}, {}};
   binding::read(activation, call.activation);
   check_gated_activation(call);
@@ -137,8 +136,8 @@ void gated_activation(const Tensor& gate, const Tensor& up, const Tensor& out, p
   launch(kernels().gated_activation, call);
 }
 
-void gated_activation_backward(const Tensor& gate, const Tensor& up, const Tensor& grad_out,
-                               const Tensor& grad_gate, const Tensor& grad_up, py::handle activation) {
+void gated_activation_backward(const Rows& gate, const Rows& up, const Rows& grad_out, const Rows& grad_gate,
+                               const Rows& grad_up, py::handle activation) {
   GatedActivationCall call = {gate, up, grad_gate, {}, grad_out, grad_up};
   binding::read(activation, call.activation);
   check_gated_activation(call);

@@ -9,7 +9,9 @@ class Cursor {
  public:
   Cursor(const void* const* rows, int64_t row_bytes) : rows_(rows), row_bytes_(row_bytes) {}
 
-  FASTLM_INLINE void prefetch_line() {
+  // Called for each vector that is read, with its offset in bytes in its row.
+  FASTLM_INLINE void keep_up(int64_t read_offset) {
+    if (read_offset % cache_line || read_offset >= row_bytes_) return;
     __builtin_prefetch(static_cast<const char*>(*rows_) + offset_);
     offset_ += cache_line;
     if (offset_ < row_bytes_) return;
@@ -25,19 +27,13 @@ class Cursor {
 
 // One vector from each of `count` rows, as Right lies in a panel. What is past a row's end is zero.
 template <class Right, class T, int count>
-FASTLM_INLINE void read_vectors(Words (&words)[count], const void* const* rows, int64_t start, int64_t size,
-                                Cursor& cursor) {
+FASTLM_INLINE void read_vectors(Words (&words)[count], const void* const* rows, int64_t start, int64_t size) {
   constexpr int elements = sizeof(Words) / sizeof(Right);
   const auto read = [&](auto load_one) FASTLM_LAMBDA {
 #pragma GCC unroll 16
     for (int row = 0; row < count; ++row)
       words[row] = Words(load_one(static_cast<const T*>(rows[row]) + start));
   };
-  const bool begins_line = elements * sizeof(T) == cache_line || start * sizeof(T) % cache_line == 0;
-  if (begins_line && start < size) {
-#pragma GCC unroll 16
-    for (int row = 0; row < count; ++row) cursor.prefetch_line();
-  }
   const int rest = max<int64_t>(0, min<int64_t>(elements, size - start));
   if constexpr (std::is_same_v<Right, float>) {
     if (rest == elements) return read([](const T* from) FASTLM_LAMBDA { return load(from); });
@@ -58,10 +54,11 @@ void transposed_patches(const ProductInPlace<Left> product) {
       Floats sums[rows][1] = {};
       for (int64_t depth = run; depth < min(run + run_depth, product.size); depth += lanes * depths_a_word) {
         Words words[lanes];
-        read_vectors<Right, T>(words, product.sources + first, depth, product.size, cursor);
+        read_vectors<Right, T>(words, product.sources + first, depth, product.size);
         transpose(words);
 #pragma GCC unroll 16
         for (int lane = 0; lane < lanes; ++lane) {
+          cursor.keep_up(depth * sizeof(T));  // among the arithmetic, which would leave the memory idle
           accumulate(sums, product.left + depth + lane * depths_a_word, product.left_stride,
                      reinterpret_cast<const Right*>(words + lane), 0);
         }
@@ -96,11 +93,16 @@ void straight_patches(const ProductInPlace<Left> product) {
       for (int64_t depth = first; depth < first + stretch; depth += 2) {
         Words pairs[vectors][2];
         const Left* left = product.left + depth;
+#pragma GCC unroll 8
+        for (int offset = 0; offset < int(vectors * lanes * sizeof(T)); offset += cache_line) {
+          cursor.keep_up(column * sizeof(T) + offset);
+          cursor.keep_up(column * sizeof(T) + offset);
+        }
         if constexpr (std::is_same_v<Left, float>) {
 #pragma GCC unroll 8
           for (int vector = 0; vector < vectors; ++vector) {
             read_vectors<float, T>(pairs[vector], product.sources + depth, column + vector * lanes,
-                                   product.size, cursor);
+                                   product.size);
           }
 #pragma GCC unroll 2
           for (int odd = 0; odd < 2; ++odd) {
@@ -110,7 +112,7 @@ void straight_patches(const ProductInPlace<Left> product) {
             accumulate(sums, left + odd, product.left_stride, reinterpret_cast<const float*>(panel_row), 0);
           }
         } else {
-          read_vectors<T, T>(pairs[0], product.sources + depth, column, product.size, cursor);
+          read_vectors<T, T>(pairs[0], product.sources + depth, column, product.size);
           const Words panel_row[2] = {pair_up<0>(pairs[0][0], pairs[0][1]),
                                       pair_up<1>(pairs[0][0], pairs[0][1])};
           accumulate(sums, left, product.left_stride, reinterpret_cast<const T*>(panel_row), 0);

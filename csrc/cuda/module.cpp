@@ -51,9 +51,9 @@ void bind(py::module_& module) {
   kernel("append_and_attend",
          [](py::handle q, const Tensor& k, const Tensor& v, const Tensor& out, const CacheUpdate& update,
             const AttentionOptions& options) { attend(q, k, v, out, {}, update, options); });
-  kernel("norm", [](const Tensor& x, const Tensor& residual, const Tensor& out, const Tensor& total,
+  kernel("norm", [](const Rows& x, const Rows& residual, const Rows& out, const Rows& total,
                     const NormOptions& options) { norm(x, residual, out, total, options, stream_of(x)); });
-  kernel("softmax", [](const Tensor& x, const Tensor& out, const FloatPerRow& temperature, bool log) {
+  kernel("softmax", [](const Rows& x, const Rows& out, const FloatPerRow& temperature, bool log) {
     softmax(x, out, temperature, log, stream_of(x));
   });
   kernel("sample", [](const Tensor& logits, const Tensor& tokens, const SamplingOptions& options) {

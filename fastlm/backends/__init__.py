@@ -97,19 +97,14 @@ def wrapping_kernels(wrap: Callable[[Any], Any]) -> Iterator[None]:
         _wrapper.reset(token)
 
 
-def _kernel(name: str, kernel: str) -> Callable[..., Any] | None:
-    function = getattr(load(name), kernel, None)
-    wrap = _wrapper.get()
-    return wrap(function) if wrap and function else function
-
-
 def launch(kernel: str, tensor: Tensor, *arguments: Any) -> bool:
     """Runs kernel(tensor, *arguments) on the first back end that serves it. False if none does."""
     reason = "it has no such kernel"
+    wrap = _wrapper.get()
     for name in candidates(tensor):
-        if function := _kernel(name, kernel):
+        if function := getattr(load(name), kernel, None):
             try:
-                function(tensor, *arguments)
+                (wrap(function) if wrap else function)(tensor, *arguments)
             except Declined as declined:
                 reason = str(declined)
             else:
@@ -123,8 +118,9 @@ def find(kernel: str, tensor: Tensor) -> Callable[..., Any] | None:
     """The best kernel of this name for this tensor. Autograd finds its backward kernel in the forward pass,
     because the backward pass may run in another thread, outside `with fastlm.backend(...)`."""
     for name in candidates(tensor):
-        if function := _kernel(name, kernel):
-            return function
+        if function := getattr(load(name), kernel, None):
+            wrap = _wrapper.get()
+            return wrap(function) if wrap else function
     refuse_if_forced(kernel, "it has no such kernel")
     return None
 

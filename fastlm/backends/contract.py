@@ -1,11 +1,12 @@
 """The kernels that a back end may offer: each is a function of its module, with the signature given here.
 
-The operations check arguments, allocate outputs and attach autograd; a kernel only fills outputs. Outputs
-are never empty and never overlap an input. Unless said, floating tensors share one dtype (float32, bfloat16
-or float16). "Rows" means [rows, width] with a last stride of 1, any row stride and any alignment; outputs of
-that kind are contiguous. 4-D tensors have a last stride of 1 and any other strides, zero included, except
-`mask` and `bias`, whose strides are all free. A forward kernel that cannot serve a call raises `Declined`
-before it writes anything. A backward kernel serves every call.
+The operations check arguments, allocate outputs and attach autograd; a kernel only fills outputs. Outputs are
+never empty and never overlap an input. Unless said, floating tensors share one dtype (float32, bfloat16 or
+float16). "Rows" means [rows, width] with a last stride of 1, any row stride and any alignment; outputs of
+that kind are contiguous. A "stack" is rows, or a contiguous [..., width] of 3 or 4 dimensions that stands for
+them. Other 4-D tensors have a last stride of 1 and any other strides, zero included, except `mask` and
+`bias`, whose strides are all free. A forward kernel that cannot serve a call raises `Declined` before it
+writes anything. A backward kernel serves every call.
 """
 
 from typing import Any, Protocol
@@ -88,7 +89,7 @@ class Kernels(Protocol):
     def norm(
         self, x: Tensor, residual: Tensor | None, out: Tensor, total: Tensor | None, options: NormOptions
     ) -> None:
-        """Rows. With a residual (x's dtype or float32), `total` = x + residual in the residual's dtype, and
+        """Stacks. With a residual (x's dtype or float32), `total` = x + residual in the residual's dtype, and
         that rounded sum is what is normalised. `out` has x's dtype."""
 
     def norm_backward(
@@ -101,17 +102,17 @@ class Kernels(Protocol):
         grad_bias: Tensor | None,
         options: NormOptions,
     ) -> None:
-        """Rows. `total` is what was normalised; `grad_total` and `grad_input` (which includes it) have its
+        """Stacks. `total` is what was normalised; `grad_total` and `grad_input` (which includes it) have its
         dtype. The parameters' gradients are [width], each in its parameter's dtype."""
 
     def softmax(self, x: Tensor, out: Tensor, temperature: float | Tensor, log: bool) -> None:
-        """Rows. The temperature is above 0, perhaps by very little; as a tensor it is contiguous float32
+        """Stacks. The temperature is above 0, perhaps by very little; as a tensor it is contiguous float32
         [rows]. A row with NaN, +inf or only -inf gives NaN, as in torch."""
 
     def softmax_backward(
         self, out: Tensor, grad_out: Tensor, grad_x: Tensor, temperature: float | Tensor, log: bool
     ) -> None:
-        """Rows."""
+        """Stacks."""
 
     def sample(self, logits: Tensor, tokens: Tensor, options: SamplingOptions) -> None:
         """Rows, at most 2**22 wide. `tokens` is int64 [rows]: -1 for a row with NaN, +inf or only -inf, or
@@ -146,12 +147,12 @@ class Kernels(Protocol):
         backward pass."""
 
     def gated_activation(self, gate: Tensor, up: Tensor, out: Tensor, activation: int) -> None:
-        """Rows: activation(gate) * up."""
+        """Stacks: activation(gate) * up."""
 
     def gated_activation_backward(
         self, gate: Tensor, up: Tensor, grad_out: Tensor, grad_gate: Tensor, grad_up: Tensor, activation: int
     ) -> None:
-        """Rows."""
+        """Stacks."""
 
     def matmul(self, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, adds: bool) -> None:
         """a @ b.T + bias, for a [rows, depth] and b [columns, depth] that each have one stride of 1. `out`

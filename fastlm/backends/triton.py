@@ -42,7 +42,11 @@ def __getattr__(name: str) -> Callable[..., None]:
         raise AttributeError(f"the triton back end has no {name}")
     launcher = getattr(importlib.import_module(f"fastlm_kernels.{KERNELS[name]}"), name)
 
+    takes_stacks = KERNELS[name] in ("norm", "softmax", "gated_activation")
+
     def kernel(*arguments: Any) -> None:
+        if takes_stacks:
+            arguments = tuple(map(_unstacked, arguments))
         try:
             launcher(*arguments)
         except NotImplementedError as error:  # how a launcher, which knows nothing of fastlm, declines
@@ -50,6 +54,10 @@ def __getattr__(name: str) -> Callable[..., None]:
 
     globals()[name] = kernel
     return kernel
+
+
+def _unstacked(argument: Any) -> Any:
+    return argument.flatten(0, -2) if isinstance(argument, torch.Tensor) and argument.ndim > 2 else argument
 
 
 def missing() -> str | None:

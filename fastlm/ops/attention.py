@@ -17,6 +17,8 @@ from fastlm.reference import attention as reference
 # The result is `out`, or `(out, lse)` if return_lse is set, which a plain annotation cannot say.
 Result = Any
 
+_PLAIN = {type(None), int, float}  # isinstance is slow to say that these are no tensors
+
 
 def attention(
     q: Tensor,
@@ -186,7 +188,7 @@ def paged_attention(
         out, lse = _attend_to_cache(q, k_cache, v_cache, update, options, return_lse)
     elif way == dispatch.AUTOGRAD:
         sources = (k, v, cos, sin, alibi_slopes, sinks)
-        out, lse = _WithoutGradient.apply(q, k_cache, v_cache, update, options, return_lse, *sources)
+        out, lse = _WithoutGradient.run(q, k_cache, v_cache, update, options, return_lse, *sources)
     else:
         dispatch.leave_kernels("attention", "it is traced, transformed or given a tensor subclass")
         if update is not None:
@@ -228,7 +230,7 @@ def _attend_to_cache(
     return _forward(unit_stride(q), unit_stride(k_cache), unit_stride(v_cache), options, return_lse, None)
 
 
-class _WithoutGradient(torch.autograd.Function):
+class _WithoutGradient(dispatch.Function):
     """Lets a cached call run outside torch.no_grad, yet never lose a gradient in silence."""
 
     @staticmethod
@@ -252,7 +254,7 @@ def _attend(
             dispatch.leave_kernels("attention", "alibi_slopes needs a gradient")
         elif backward := dispatch.backward_kernel("attention_backward", way, q):
             inputs = (unit_stride(q), unit_stride(k), unit_stride(v), options.bias, options.sinks)
-            out, lse = _Attention.apply(*inputs, options, return_lse, backward)
+            out, lse = _Attention.run(*inputs, options, return_lse, backward)
             return out, lse if return_lse else None
     return _reference(q, k, v, options, return_lse)
 
@@ -291,7 +293,7 @@ def _output(like: Tensor, size: int, options: AttentionOptions) -> Tensor:
     return out.zero_() if _may_leave_rows(like, options) else out
 
 
-class _Attention(torch.autograd.Function):
+class _Attention(dispatch.Function):
     @staticmethod
     def forward(
         ctx: Any,
@@ -307,17 +309,23 @@ class _Attention(torch.autograd.Function):
         saved: list[Any] = []
         out, lse = _forward(q, k, v, options, return_lse or ctx.needs_input_grad[4], saved)
         # Every tensor goes through save_for_backward, which notices later writes and serves checkpointing.
-        state = [q, k, v, out, lse, *options, *saved]
-        ctx.save_for_backward(*(item if isinstance(item, Tensor) else None for item in state))
-        ctx.others = [None if isinstance(item, Tensor) else item for item in state]
+        ctx.state = state = [q, k, v, out, lse, *options, *saved]
+        ctx.places = [
+            place for place, item in enumerate(state) if type(item) not in _PLAIN and isinstance(item, Tensor)
+        ]
+        ctx.save_for_backward(*[state[place] for place in ctx.places])
+        for place in ctx.places:
+            state[place] = None
         ctx.kernel = backward if saved else None
         ctx.set_materialize_grads(False)
         return out, lse
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-        pairs = zip(ctx.saved_tensors, ctx.others, strict=True)
-        q, k, v, out, lse, *rest = (other if tensor is None else tensor for tensor, other in pairs)
+        state = ctx.state.copy()
+        for place, tensor in zip(ctx.places, ctx.saved_tensors, strict=True):
+            state[place] = tensor
+        q, k, v, out, lse, *rest = state
         fields = len(AttentionOptions._fields)
         options = AttentionOptions(*rest[:fields])
         if ctx.kernel is None or not dispatch.kernel_can_differentiate(grad_out, grad_lse):
@@ -335,7 +343,7 @@ class _Attention(torch.autograd.Function):
         grad_lse = None if grad_lse is None else contiguous(grad_lse)
         bias = options.bias
         grad_bias = bias.new_empty(bias.shape) if bias is not None and ctx.needs_input_grad[3] else None
-        grads = (*(_output(tensor, tensor.shape[3], options) for tensor in (q, k, v)), grad_bias)
+        grads = (*[_output(tensor, tensor.shape[3], options) for tensor in (q, k, v)], grad_bias)
         delta = q.new_empty(q.shape[:3], dtype=torch.float32)
         ctx.kernel(q, k, v, out, grad_out, grad_lse, grads, delta, options, rest[fields:])
         grad_sinks = None

@@ -77,7 +77,8 @@ def head_fields(
 
 
 def dropout_fields(q: Tensor, dropout_p: float) -> tuple[float, Tensor | None]:
-    dropout_p = checks.number("dropout_p", dropout_p, _DROPOUT)
+    if type(dropout_p) is not float or dropout_p:
+        dropout_p = checks.number("dropout_p", dropout_p, _DROPOUT)
     return dropout_p, random_seeds(1, q.device) if dropout_p else None
 
 

@@ -21,6 +21,11 @@ _CHUNK_LOGITS_CPU = 1 << 24
 _CHUNK_LOGITS_GPU = 1 << 27
 
 
+# So few class ids are read faster as a list than by tensor operations.
+_FEW_TARGETS = 128
+_TARGET_DTYPES = (torch.int64, torch.int32, torch.uint8, *checks.FLOATING)
+
+
 class _Rule(NamedTuple):
     """How a row of logits and its target become a loss."""
 
@@ -79,7 +84,7 @@ def cross_entropy(
     elif logits.numel() and way == dispatch.DIRECT:
         loss = _forward(unit_stride(logits), target, rule)[0]
     elif logits.numel() and (backward := dispatch.backward_kernel("cross_entropy_backward", way, input)):
-        loss = _CrossEntropy.apply(unit_stride(logits), target, rule, backward)
+        loss = _CrossEntropy.run(unit_stride(logits), target, rule, backward)
     if loss is None:
         loss = rule.losses(logits, target)
     elif weight is not None:
@@ -145,7 +150,7 @@ def linear_cross_entropy(
         loss = _sweep(x, linear_weight, linear_bias, target, rule, chunk)[0]
     else:
         backward = backends.find("cross_entropy_backward", x)
-        loss = _LinearCrossEntropy.apply(
+        loss = _LinearCrossEntropy.run(
             x, linear_weight, linear_bias, target, rule, chunk, reduction, backward
         )
     return loss.reshape(shape) if reduction == "none" else _finish(loss.sum(), target, rule, reduction)
@@ -153,14 +158,14 @@ def linear_cross_entropy(
 
 def _classes_last(tensor: Tensor) -> Tensor:
     """[C], [N,C] or [N,C,...] as [rows,C]."""
-    return flat(tensor.movedim(1, -1) if tensor.ndim > 2 else tensor)
+    return tensor if tensor.ndim == 2 else flat(tensor.movedim(1, -1) if tensor.ndim > 2 else tensor)
 
 
 def _checked_target(
     target: Tensor, logits_shape: tuple[int, ...], ignore_index: int, device: torch.device
 ) -> tuple[Tensor, tuple[int, ...]]:
     """The target as int64 [rows] or probabilities [rows,C], and the shape of the unreduced loss."""
-    checks.check_kind("target", target, (*checks.INTEGER, torch.uint8, *checks.FLOATING), device)
+    checks.check_kind("target", target, _TARGET_DTYPES, device)
     checks.integer("ignore_index", ignore_index, -(1 << 63), (1 << 63) - 1)
     axis = min(1, len(logits_shape) - 1)
     classes = logits_shape[axis]
@@ -177,13 +182,23 @@ def _checked_target(
         return _classes_last(target), shape
     if target.shape != shape:
         raise checks.shape_error("target", target, shape)
-    target = contiguous(target.flatten().long())
+    target = contiguous(
+        target if target.ndim == 1 and target.dtype is torch.int64 else target.flatten().long()
+    )
+    ids = _listed(target)
+    if ids and all(0 <= each < classes or each == ignore_index for each in ids):
+        return target, shape
     known = checks.Range(
         f"a class in [0, {classes - 1}] or ignore_index, {ignore_index}",
         lambda ids: ((ids >= 0) & (ids < classes)) | (ids == ignore_index),
     )
     checks.check_values("target", target, known)
     return target, shape
+
+
+def _listed(target: Tensor) -> list[int]:
+    """The class ids, if a list is the quickest way to look at them. Otherwise none."""
+    return target.tolist() if dispatch.can_read(target) and target.shape[0] <= _FEW_TARGETS else []
 
 
 def _checked_rule(
@@ -202,6 +217,9 @@ def _finish(total: Tensor, target: Tensor, rule: _Rule, reduction: str) -> Tenso
         return total
     if target.is_floating_point():
         return total / target.shape[0]
+    ids = _listed(target) if rule.weight is None else []
+    if counted := len(ids) - ids.count(rule.ignore_index):
+        return total if counted == 1 else total / counted
     count = rule.row_weights(target).sum()
     # With every row ignored the mean is NaN, as in torch, but the gradients have to stay zero.
     return torch.where(count == 0, torch.nan, total / count.masked_fill(count == 0, 1))
@@ -216,7 +234,7 @@ def _forward(logits: Tensor, target: Tensor, rule: _Rule) -> tuple[Tensor, Tenso
     return reference.cross_entropy(logits, target, rule.ignore_index, rule.smoothing), None
 
 
-class _CrossEntropy(torch.autograd.Function):
+class _CrossEntropy(dispatch.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, target: Tensor, rule: _Rule, backward: dispatch.Kernel) -> Tensor:
         loss, stats = _forward(logits, target, rule)
@@ -303,7 +321,7 @@ def _sweep(
     return loss * row_weights, grads
 
 
-class _LinearCrossEntropy(torch.autograd.Function):
+class _LinearCrossEntropy(dispatch.Function):
     """Gives each row's loss, or for a reduction their sum. The sum's gradients are known up to one factor, so
     they are formed in the forward pass, from the same logits: three products instead of four."""
 

@@ -48,6 +48,15 @@ def route(*arguments: object) -> int:
     return way
 
 
+class Function(torch.autograd.Function):
+    """For calls that `route` has sent to AUTOGRAD."""
+
+    run: Callable[..., Any]  # `apply`, less its microseconds of Python that only serve torch.func
+
+    def __init_subclass__(cls) -> None:
+        cls.run = super(torch.autograd.Function, cls).apply  # type: ignore[misc]
+
+
 def backward_kernel(name: str, way: int, tensor: Tensor) -> Kernel | None:
     """For a call that is not DIRECT: its Function's backward kernel, or None if it takes the reference."""
     if way == AUTOGRAD:

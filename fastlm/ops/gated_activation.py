@@ -2,12 +2,11 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fastlm.backends import launch
 from fastlm.ops import checks, dispatch
-from fastlm.ops.layout import empty_rows, rows, shaped_like
+from fastlm.ops.layout import empty_rows, shaped_like, stack, stacks
 from fastlm.reference import gated_activation as reference
 
 
@@ -25,9 +24,9 @@ def gated_activation(gate: Tensor, up: Tensor, activation: str = "silu") -> Tens
     way = dispatch.route(gate, up)
     if gate.numel():
         if way == dispatch.DIRECT:
-            return shaped_like(_forward(rows(gate), rows(up), number), gate)
+            return shaped_like(_forward(*stacks(gate, up), number), gate)
         if backward := dispatch.backward_kernel("gated_activation_backward", way, gate):
-            return shaped_like(_GatedActivation.apply(rows(gate), rows(up), number, backward), gate)
+            return shaped_like(_GatedActivation.run(*stacks(gate, up), number, backward), gate)
     return reference.gated_activation(gate, up, number)
 
 
@@ -38,7 +37,7 @@ def _forward(gate: Tensor, up: Tensor, activation: int) -> Tensor:
     return reference.gated_activation(gate, up, activation)
 
 
-class _GatedActivation(torch.autograd.Function):
+class _GatedActivation(dispatch.Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor, activation: int, backward: dispatch.Kernel) -> Tensor:
         ctx.save_for_backward(gate, up)
@@ -51,7 +50,7 @@ class _GatedActivation(torch.autograd.Function):
         activation, backward = ctx.call
         if dispatch.kernel_can_differentiate(grad_out):
             grads: list[Tensor | None] = [empty_rows(gate), empty_rows(up)]
-            backward(gate, up, rows(grad_out), *grads, activation)
+            backward(gate, up, stack(grad_out), *grads, activation)
         else:
             grads = dispatch.reference_gradients(
                 lambda gate, up: [reference.gated_activation(gate, up, activation)],

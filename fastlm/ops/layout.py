@@ -28,6 +28,19 @@ def rows(tensor: Tensor) -> Tensor:
     return unit_stride(tensor if tensor.ndim == 2 else flat(tensor))
 
 
+def stack(tensor: Tensor) -> Tensor:
+    """`rows`, unless a kernel can take the tensor as it is: each view costs a microsecond or more."""
+    if 2 <= tensor.ndim <= 4 and tensor.is_contiguous() and not tensor.is_neg():
+        return tensor
+    return rows(tensor)
+
+
+def stacks(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+    """`stack` of two tensors of one shape, which keep one shape."""
+    first, second = stack(first), stack(second)
+    return (first, second) if first.ndim == second.ndim else (rows(first), rows(second))
+
+
 def empty_rows(like: Tensor) -> Tensor:
     """A contiguous output."""
     if like.is_contiguous():
@@ -36,8 +49,8 @@ def empty_rows(like: Tensor) -> Tensor:
 
 
 def shaped_like(result: Tensor, tensor: Tensor) -> Tensor:
-    """Undoes `rows`."""
-    return result if tensor.ndim == 2 else result.view_as(tensor)
+    """Undoes `rows` or `stack`."""
+    return result if result.ndim == tensor.ndim else result.view_as(tensor)
 
 
 def heads_inside(tensor: Tensor) -> bool:
@@ -48,7 +61,9 @@ def heads_inside(tensor: Tensor) -> bool:
 
 def empty_heads(like: Tensor, size: int) -> Tensor:
     """An output [B,H,L,size] whose heads and positions lie in memory as those of `like` do."""
-    batch, heads, length, _ = like.shape
+    batch, heads, length, own_size = like.shape
+    if size == own_size and like.is_contiguous() and (length == 1 or heads > 1):
+        return torch.empty_like(like)
     if length > 1 and heads_inside(like):
         strides = (length * heads * size, size, heads * size, 1)
         return like.new_empty_strided((batch, heads, length, size), strides)

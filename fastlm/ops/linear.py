@@ -35,7 +35,21 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     Example:
         y = fastlm.linear(torch.randn(1, 768), torch.randn(3072, 768))
     """
+    if isinstance(x, Tensor) and x.is_cpu and _are_plain(x, weight, bias):
+        return matmul.linear(x, weight, bias)
     return fused_linear(x, weight, bias)
+
+
+def _are_plain(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """A quick yes for the usual call on the CPU. Whatever it turns down gets the full checks."""
+    if not (isinstance(weight, Tensor) and weight.is_cpu and weight.dtype is x.dtype in checks.FLOATING):
+        return False
+    shape = weight.shape
+    if len(shape) != 2 or not x.ndim or x.shape[-1] != shape[1]:
+        return False
+    return bias is None or (
+        isinstance(bias, Tensor) and bias.is_cpu and bias.dtype is x.dtype and bias.shape == shape[:1]
+    )
 
 
 def fused_linear(

@@ -2,13 +2,15 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn import functional
 
 from fastlm import backends
 from fastlm.ops import dispatch
 from fastlm.ops.layout import contiguous, flat
+
+# Up to so many multiply-adds, an autograd Function costs more than our product saves.
+_TINY = 1 << 20
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -19,10 +21,13 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         x, weight, bias = dispatch.autocast(x, weight, bias)
     way = dispatch.route(x, weight, bias)
     alike = weight.dtype is x.dtype and (bias is None or bias.dtype is x.dtype)
-    if way == dispatch.REFERENCE or not (alike and x.numel() and weight.numel() and backends.candidates(x)):
+    work = x.numel() * weight.shape[0]
+    if way == dispatch.REFERENCE or not (alike and work):
+        return _torch_linear(x, weight, bias)
+    if way == dispatch.AUTOGRAD and not (backends.candidates(x) and (work > _TINY or backends.forced())):
         return _torch_linear(x, weight, bias)
     rows = x if x.ndim == 2 else flat(x)
-    y = matmul(rows, weight, bias) if way == dispatch.DIRECT else _Linear.apply(rows, weight, bias)
+    y = matmul(rows, weight, bias) if way == dispatch.DIRECT else _Linear.run(rows, weight, bias)
     return y if x.ndim == 2 else y.view(*x.shape[:-1], weight.shape[0])
 
 
@@ -51,14 +56,18 @@ def _torch_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
 
 
 def _launch(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, adds: bool) -> bool:
-    return bool(a.shape[1]) and backends.launch("matmul", _operand(a), _operand(b), bias, out, adds)
+    return a.numel() > 0 and backends.launch("matmul", _operand(a), _operand(b), bias, out, adds)
 
 
 def _operand(matrix: Tensor) -> Tensor:
-    return matrix if 1 in matrix.stride() and not matrix.is_neg() else contiguous(matrix)
+    return (
+        matrix
+        if (matrix.is_contiguous() or 1 in matrix.stride()) and not matrix.is_neg()
+        else contiguous(matrix)
+    )
 
 
-class _Linear(torch.autograd.Function):
+class _Linear(dispatch.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         needs_x, needs_weight, _ = ctx.needs_input_grad

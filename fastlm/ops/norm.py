@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fastlm.backends import launch
 from fastlm.ops import checks, dispatch
-from fastlm.ops.layout import empty_rows, rows, shaped_like
+from fastlm.ops.layout import empty_rows, shaped_like, stack, stacks
 from fastlm.options import NormOptions
 from fastlm.reference import norm as reference
 
@@ -94,10 +94,11 @@ def norm(x: Tensor, residual: Tensor | None, options: NormOptions) -> tuple[Tens
     if not x.numel():
         return reference.norm(x, residual, options)
     if way == dispatch.DIRECT:
-        out, total = _forward(rows(x), None if residual is None else rows(residual), options)
+        xs, residuals = (stack(x), None) if residual is None else stacks(x, residual)
+        out, total = _forward(xs, residuals, options)
     elif backward := dispatch.backward_kernel("norm_backward", way, x):
-        residual_rows = None if residual is None else rows(residual)
-        out, total = _Norm.apply(rows(x), residual_rows, options.weight, options.bias, options, backward)
+        xs, residuals = (stack(x), None) if residual is None else stacks(x, residual)
+        out, total = _Norm.run(xs, residuals, options.weight, options.bias, options, backward)
     else:
         return reference.norm(x, residual, options)
     return shaped_like(out, x), x if total is None else shaped_like(total, x)
@@ -112,7 +113,7 @@ def _forward(x: Tensor, residual: Tensor | None, options: NormOptions) -> tuple[
     return out, None if residual is None else total
 
 
-class _Norm(torch.autograd.Function):
+class _Norm(dispatch.Function):
     @staticmethod
     def forward(
         ctx: Any,
@@ -140,9 +141,9 @@ class _Norm(torch.autograd.Function):
             grad_input = empty_rows(total)
             grad_weight = torch.empty_like(weight) if needs_weight else None
             grad_bias = torch.empty_like(bias) if needs_bias else None
-            grad_total = None if grad_total is None else rows(grad_total)
+            grad_total = None if grad_total is None else stack(grad_total)
             options = NormOptions(weight, bias, eps, center)
-            backward(total, rows(grad_out), grad_total, grad_input, grad_weight, grad_bias, options)
+            backward(total, stack(grad_out), grad_total, grad_input, grad_weight, grad_bias, options)
         else:
             grad_input, grad_weight, grad_bias = dispatch.reference_gradients(
                 lambda total, weight, bias: reference.norm(

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fastlm import backends
@@ -46,11 +45,11 @@ def rotary(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) ->
         elif way == dispatch.AUTOGRAD and (cos.requires_grad or sin.requires_grad):
             dispatch.leave_kernels("rotary", "cos or sin needs a gradient")
         elif kernel := dispatch.backward_kernel("rotary", way, x):
-            return _Rotary.apply(x, cos, sin, interleaved, kernel)
+            return _Rotary.run(x, cos, sin, interleaved, kernel)
     return reference.rotary(x, cos, sin, interleaved)
 
 
-class _Rotary(torch.autograd.Function):
+class _Rotary(dispatch.Function):
     """The gradient of a rotation is the opposite rotation, so one kernel serves both passes."""
 
     @staticmethod

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fastlm.backends import launch
 from fastlm.ops import checks, dispatch
-from fastlm.ops.layout import contiguous, empty_rows, rows, shaped_like
+from fastlm.ops.layout import contiguous, empty_rows, rows, shaped_like, stack
 from fastlm.reference import softmax as reference
 from fastlm.reference.precision import accumulator
 
@@ -53,11 +53,15 @@ def _softmax(x: Tensor, dim: int, temperature: float | Tensor, log: bool) -> Ten
     way = dispatch.route(x, temperature)
     if not x.numel():
         return reference.softmax(x, temperature, log)
-    if way == dispatch.DIRECT:
-        return shaped_like(_forward(rows(x), _flat(temperature), log), x)
-    if backward := dispatch.backward_kernel("softmax_backward", way, x):
-        return shaped_like(_Softmax.apply(rows(x), _flat(temperature), log, backward), x)
-    return reference.softmax(x, temperature, log)
+    backward = None
+    if way != dispatch.DIRECT and not (backward := dispatch.backward_kernel("softmax_backward", way, x)):
+        return reference.softmax(x, temperature, log)
+    if isinstance(temperature, float):
+        xs = stack(x)
+    else:
+        xs, temperature = rows(x), contiguous(temperature.flatten())
+    out = _Softmax.run(xs, temperature, log, backward) if backward else _forward(xs, temperature, log)
+    return shaped_like(out, x)
 
 
 def _row_temperatures(temperature: Tensor, x: Tensor) -> Tensor:
@@ -70,16 +74,12 @@ def _row_temperatures(temperature: Tensor, x: Tensor) -> Tensor:
     return temperature
 
 
-def _flat(temperature: float | Tensor) -> float | Tensor:
-    return temperature if isinstance(temperature, float) else contiguous(temperature.flatten())
-
-
 def _forward(x: Tensor, temperature: float | Tensor, log: bool) -> Tensor:
     out = empty_rows(x)
     return out if launch("softmax", x, out, temperature, log) else reference.softmax(x, temperature, log)
 
 
-class _Softmax(torch.autograd.Function):
+class _Softmax(dispatch.Function):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, temperature: float | Tensor, log: bool, backward: dispatch.Kernel
@@ -97,7 +97,7 @@ class _Softmax(torch.autograd.Function):
         temperature = number if per_row is None else per_row
         if dispatch.kernel_can_differentiate(grad_out):
             grad_x = empty_rows(out)
-            backward(out, rows(grad_out), grad_x, temperature, log)
+            backward(out, stack(grad_out), grad_x, temperature, log)
         else:
             grad_x = reference.softmax_backward(out, grad_out, temperature, log)
         grad_temperature = None if x is None else reference.temperature_gradient(x, grad_x, temperature)

@@ -3,7 +3,8 @@
 import contextlib
 import enum
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -54,6 +55,8 @@ class Case:
     steps: int = 1  # time and work are reported for one step, such as a token
     input_sets: int | None = None  # None is as many as it takes to defeat the caches
     tolerance: float | None = None  # None is the dtype's
+    group: str | None = None  # the cases of a group are summarised by their geometric mean
+    seconds: int = 90  # beyond this, compilation included, it is taken to hang
     gigabytes: int = 3  # device memory that is enough to call each contender once
 
     @property
@@ -73,7 +76,7 @@ class Case:
 class Setting:
     """Which table is built, for which device and how large."""
 
-    table: str  # "cpu" or "gpu"
+    table: str  # "cpu", "gpu" or "sweep"
     device: str  # "cpu" or "cuda"
     tiny: bool = False
     compile: bool = True
@@ -138,8 +141,31 @@ def with_backward(
     contenders = {
         name: replace(contender, call=functools.partial(differentiate, contender.call))
         for name, contender in case.contenders.items()
+        if name != "OpenVINO"  # which only infers
     }
     return replace(case, name=f"{case.name} +backward", draw=draw, contenders=contenders, work=work)
+
+
+def with_copy(case: Case) -> Case:
+    """Adds a yardstick: moving as many bytes, half read and half written, between reused buffers."""
+
+    @functools.cache
+    def buffers(size: int) -> tuple[Tensor, Tensor]:
+        return torch.rand(size // 8), torch.rand(size // 8)
+
+    def copy(*inputs: Any) -> None:
+        assert case.work is not None
+        source, target = buffers(int(case.work(*inputs)))
+        target.copy_(source)
+
+    return replace(case, contenders=case.contenders | {"copy": Contender(copy, checked=False)})
+
+
+def swept_rows(name: str, make: Callable[[int, int, bool], Case]) -> Iterator[Case]:
+    """make(rows, width, backward), over widths from a small model's to a large vocabulary."""
+    for backward, width in itertools.product((False, True), (512, 4096, 32768, 151936)):
+        case = with_copy(make(2**22 // width, width, backward))
+        yield replace(case, group=f"{name} +backward" if backward else name, input_sets=2)
 
 
 def as_small_call(case: Case) -> Case:

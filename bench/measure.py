@@ -26,6 +26,7 @@ class Entry:
     seconds: float | None = None  # the median, for one step
     spread: float | None = None  # from the first quartile to the third, over the median
     clock: str | None = None
+    is_rival: bool = True  # False for fastlm, and for a yardstick
     kernels: list[str] = field(default_factory=list)  # fastlm's that ran, as "back end.kernel"
     error: str | None = None
     traceback: str | None = None
@@ -38,6 +39,7 @@ class Row:
     limit: Limit | None = None
     work: float | None = None  # bytes or operations, for one step
     limit_rate: float | None = None  # of them, a second
+    group: str | None = None
     error: str | None = None  # what stopped the whole case
     uncapturable: str | None = None  # a contender to time eagerly, in a fresh process
 
@@ -126,7 +128,11 @@ def time_contenders(
 
 def measure(setting: Setting, case: Case, eager: Collection[str] = ()) -> Row:
     """On a GPU, the contenders named in `eager` are timed without a CUDA graph."""
-    row = Row(case.title, {name: Entry() for name in case.contenders}, case.limit)
+    entries = {
+        name: Entry(is_rival=contender.checked and not name.startswith(OURS))
+        for name, contender in case.contenders.items()
+    }
+    row = Row(case.title, entries, case.limit, group=case.group and f"{case.group} {case.title.split()[-1]}")
     try:
         inputs = draw_rotation(setting, case)
         check_contenders(case, inputs[0], row.entries)

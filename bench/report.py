@@ -17,6 +17,10 @@ from fastlm import backends
 
 HEADER = "| case | fastlm | back end | of limit | rival's time / fastlm's |\n|---|--:|---|---|---|"
 
+SUMMARY_HEADER = (
+    "| geometric mean | of limit | best rival | its worst case | each rival |\n|---|---|--:|--:|---|"
+)
+
 
 def processor_name() -> str:
     cpuinfo = Path("/proc/cpuinfo")
@@ -41,7 +45,10 @@ def machine(setting: Setting) -> dict[str, Any]:
         "backends": {name: backends.load(name).describe() for name in usable},
         "versions": {
             "python": platform.python_version(),
-            **{package: version(package) for package in ("fastlm", "torch", "triton", "transformers")},
+            **{
+                package: version(package)
+                for package in ("fastlm", "torch", "triton", "transformers", "openvino")
+            },
             "cuda": torch.version.cuda,
             "cudnn": version(f"nvidia-cudnn-cu{str(torch.version.cuda).partition('.')[0]}"),
         },
@@ -105,6 +112,30 @@ def line(row: Row) -> str:
     return f"| {row.case} | {time} | {served_by(ours)} | {of_limit} | {rivals} |"
 
 
+def group_line(name: str, rows: Sequence[Row]) -> str:
+    def mean(values: list[Any]) -> float:
+        return statistics.geometric_mean(values)
+
+    others = [each for each in rows[0].entries if each != OURS]
+    ratios = [f"{each} {figure(mean([ratio(row, row.entries[each]) for row in rows]))}x" for each in others]
+    best = [min(ratio(row, entry) or 0 for entry in row.entries.values() if entry.is_rival) for row in rows]
+    shares = [share(row, row.entries[OURS]) for row in rows]
+    of_limit = f"{mean(shares):.0%} {rows[0].limit}" if all(shares) else ""
+    return f"| {name} | {of_limit} | {figure(mean(best))}x | {figure(min(best))}x | {', '.join(ratios)} |"
+
+
+def summary(rows: Sequence[Row]) -> list[str]:
+    """A line for each group in which nothing failed."""
+    groups: dict[str, list[Row]] = {}
+    for row in rows:
+        if row.group:
+            groups.setdefault(row.group, []).append(row)
+    lines = [
+        group_line(name, group) for name, group in groups.items() if not any(row.errors for row in group)
+    ]
+    return [SUMMARY_HEADER, *lines, ""] if lines else []
+
+
 def footer(rows: Sequence[Row]) -> str:
     rates: dict[str, list[float]] = {}
     for row in rows:
@@ -113,7 +144,7 @@ def footer(rows: Sequence[Row]) -> str:
         elif row.limit_rate:
             rates.setdefault(f"{row.limit} {{}} GB/s", []).append(row.limit_rate)
     limits = [label.format(f"{statistics.median(values) / 1e9:,.0f}") for label, values in rates.items()]
-    lines = [""]
+    lines = ["", *summary(rows)]
     if limits:
         lines.append(f"Limits, as torch's kernels reached them in this run: {', '.join(limits)}.")
     lines += [f"FAILED {row.case}: {error}" for row in rows for error in row.errors]

@@ -17,10 +17,6 @@ from bench import cases
 from bench.case import Case, Setting
 from bench.measure import Row, call_once, measure
 
-# Beyond these, with compilation, a kernel's case and a whole model's are taken to hang.
-KERNEL_SECONDS = 90
-MODEL_SECONDS = 400
-
 WARM_GIGABYTES = 56  # of device memory, for all warming processes together
 CONTEXT_GIGABYTES = 1  # what a process holds on the device before its first tensor
 
@@ -75,7 +71,7 @@ class Worker:
         self.stop()
         self.start()
 
-    def run(self, task: Callable[..., Any], *arguments: Any, seconds: float = KERNEL_SECONDS) -> Any:
+    def run(self, task: Callable[..., Any], *arguments: Any, seconds: float = Case.seconds) -> Any:
         """task(setting, *arguments), in the child."""
         try:
             self.connection.send((task, arguments))
@@ -93,9 +89,8 @@ class Worker:
         return result
 
     def row(self, task: Callable[..., Row], case: Case, *arguments: Any) -> Row:
-        seconds = MODEL_SECONDS if case.is_model else KERNEL_SECONDS
         try:
-            return self.run(task, case.title, *arguments, seconds=seconds)
+            return self.run(task, case.title, *arguments, seconds=case.seconds)
         except WorkerLost as lost:
             return Row(case.title, error=str(lost))
 

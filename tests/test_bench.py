@@ -37,7 +37,7 @@ def softmax_case(**rivals):
     )
 
 
-@pytest.mark.parametrize("table", ["cpu", "gpu"])
+@pytest.mark.parametrize("table", ["cpu", "gpu", "sweep"])
 def test_a_whole_table_runs_at_tiny_sizes(table, tmp_path):
     path = tmp_path / "results" / "bench.json"
     run = run_module("bench", "--table", table, "--device", "cpu", "--tiny", "--no-compile", "--json", path)

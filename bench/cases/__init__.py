@@ -1,4 +1,7 @@
-"""The table of cases. Each module covers one operation and offers `cpu_table` and `gpu_table`."""
+"""The tables of cases.
+
+Each module covers one operation and offers `cpu_table`, `gpu_table` and perhaps `sweep_table`.
+"""
 
 from dataclasses import replace
 
@@ -30,7 +33,6 @@ MODULES = (
     linear,
     generation,
 )
-DTYPES = {"cpu": (torch.float32, torch.bfloat16), "gpu": (torch.bfloat16,)}
 
 
 def table(setting: Setting) -> dict[str, Case]:
@@ -38,6 +40,7 @@ def table(setting: Setting) -> dict[str, Case]:
     return {
         case.title: case
         for module in MODULES
-        for dtype in DTYPES[setting.table]
+        if hasattr(module, f"{setting.table}_table")
+        for dtype in ((torch.bfloat16,) if setting.table == "gpu" else (torch.float32, torch.bfloat16))
         for case in getattr(module, f"{setting.table}_table")(replace(setting, dtype=dtype))
     }

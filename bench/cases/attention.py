@@ -14,7 +14,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
 import fastlm
-from bench.case import Case, Contender, Inputs, Limit, Setting, with_backward
+from bench.case import Case, Contender, Inputs, Limit, Setting, as_small_call, with_backward
+from bench.rivals import compiled, openvino_rival
 
 # Whether, in sequence b and head h, query i sees key j. The four are tensors that broadcast.
 Rule = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
@@ -116,16 +117,9 @@ def flex_rival(
     setting: Setting, call: Callable[..., Tensor], *, backward: bool = False
 ) -> dict[str, Contender]:
     """`call` gets compiled FlexAttention and then the inputs. FlexAttention has no backward on the CPU."""
-    if not setting.compile or setting.table != "gpu" or (backward and not setting.on_gpu):
+    if not setting.compile or setting.table == "cpu" or (backward and not setting.on_gpu):
         return {}
-
-    @functools.cache
-    def compiled() -> Callable[..., Tensor]:
-        # Every case compiles the same function, and past dynamo's limit on recompiles it would run eagerly.
-        torch.compiler.reset()
-        return torch.compile(flex_attention, backend=setting.compiler, dynamic=False, fullgraph=True)
-
-    return {"Flex": Contender(lambda *inputs: call(compiled(), *inputs))}
+    return {"Flex": Contender(functools.partial(call, compiled(setting, flex_attention)))}
 
 
 def masked_case(
@@ -139,6 +133,10 @@ def masked_case(
         b = torch.arange(shape.batch, device=setting.device).view(-1, 1, 1, 1)
         position = torch.arange(shape.length, device=setting.device)
         return pattern().rule(b, b[:1], position.view(1, 1, -1, 1), position.view(1, 1, 1, -1))
+
+    @functools.cache
+    def additive_mask() -> tuple[Tensor]:
+        return (torch.where(boolean_mask(), 0, -torch.inf).to(setting.dtype),)
 
     @functools.cache
     def block_mask() -> BlockMask:
@@ -157,6 +155,9 @@ def masked_case(
             **setting.ours(Contender(lambda q, k, v: pattern().ours(q, k, v, boolean_mask()))),
             "SDPA": Contender(lambda q, k, v: F.scaled_dot_product_attention(q, k, v, boolean_mask())),
             **flex_rival(setting, flex, backward=backward),
+            **openvino_rival(
+                setting, lambda ops, *inputs: ops.scaled_dot_product_attention(*inputs), additive_mask
+            ),
         },
         Limit.ARITHMETIC,
         lambda *_: shape.operations(boolean_mask().float().mean().item()),
@@ -189,16 +190,30 @@ def bias_case(setting: Setting, shape: Shape, *, leaves: int = 0) -> Case:
     return case
 
 
-def dense_case(setting: Setting, shape: Shape, *, causal: bool) -> Case:
+def dense_case(setting: Setting, shape: Shape, *, causal: bool, backward: bool = False) -> Case:
     shape = shape.scaled(setting)
     sdpa = functools.partial(F.scaled_dot_product_attention, is_causal=causal)
-    if setting.table == "cpu":
-        rivals = {"SDPA": Contender(sdpa)}
+
+    @functools.cache
+    def block_mask() -> BlockMask | None:
+        sizes = (None, None, shape.length, shape.length, setting.device)
+        return create_block_mask(lambda b, h, i, j: j <= i, *sizes) if causal else None
+
+    if setting.table != "gpu":
+        rivals = {
+            "SDPA": Contender(sdpa),
+            **flex_rival(
+                setting, lambda attend, *qkv: attend(*qkv, block_mask=block_mask()), backward=backward
+            ),
+            **openvino_rival(
+                setting, lambda ops, *qkv: ops.scaled_dot_product_attention(*qkv, causal=causal)
+            ),
+        }
     else:
         rivals = {"Flash": Contender(sdpa, lambda: sdpa_kernel(SDPBackend.FLASH_ATTENTION))}
     if setting.on_gpu:
         rivals["cuDNN"] = Contender(sdpa, lambda: sdpa_kernel(SDPBackend.CUDNN_ATTENTION))
-    return Case(
+    case = Case(
         f"attention {'causal' if causal else 'unmasked'} {shape}",
         setting.dtype,
         lambda: draw_qkv(setting, shape),
@@ -207,6 +222,7 @@ def dense_case(setting: Setting, shape: Shape, *, causal: bool) -> Case:
         lambda *_: shape.operations((shape.length + 1) / (2 * shape.length) if causal else 1.0),
         gigabytes=2,
     )
+    return with_backward(case, leaves=3, work_factor=BACKWARD_WORK) if backward else case
 
 
 def cpu_table(setting: Setting) -> Iterator[Case]:
@@ -217,6 +233,24 @@ def cpu_table(setting: Setting) -> Iterator[Case]:
     yield masked_case(setting, window, Shape(1, 8, 2048, 64))
     yield masked_case(setting, packed, Shape(1, 8, 2048, 64))
     yield masked_case(setting, boolean, Shape(1, 12, 1024, 64))
+    yield dense_case(setting, Shape(1, 12, 1024, 64), causal=True, backward=True)
+    yield masked_case(setting, padded, Shape(4, 12, 512, 64), backward=True)
+    yield bias_case(setting, Shape(2, 12, 512, 64), leaves=4)
+    for backward in (False, True):
+        yield as_small_call(dense_case(setting, Shape(1, 1, 1, 64), causal=False, backward=backward))
+
+
+def sweep_table(setting: Setting) -> Iterator[Case]:
+    makers = {
+        "unmasked": functools.partial(dense_case, setting, causal=False),
+        "causal": functools.partial(dense_case, setting, causal=True),
+        **{make.__name__: functools.partial(masked_case, setting, make) for make in (padded, window, packed)},
+    }
+    groups = [(name, False) for name in makers] + [("unmasked", True), ("causal", True)]
+    for (name, backward), length, size in itertools.product(groups, (128, 512, 2048, 8192), (64, 128)):
+        shape = Shape(max(2048 // length, 2), (512 if length < 8192 else 128) // size, length, size)
+        case = makers[name](shape, backward=backward)
+        yield replace(case, group=f"attention {name}{' +backward' if backward else ''}")
 
 
 def gpu_table(setting: Setting) -> Iterator[Case]:
@@ -226,9 +260,7 @@ def gpu_table(setting: Setting) -> Iterator[Case]:
         yield bias_case(setting, Shape(8, 16, 2048, 128), leaves=leaves)
     for causal, head_size, length in itertools.product((True, False), (64, 128), (1024, 4096, 16384)):
         # Always 16k tokens, 2,048 wide, as published figures are taken.
-        case = dense_case(
-            setting, Shape(16384 // length, 2048 // head_size, length, head_size), causal=causal
-        )
-        yield case
+        shape = Shape(16384 // length, 2048 // head_size, length, head_size)
+        yield dense_case(setting, shape, causal=causal)
         if length == 4096:
-            yield with_backward(case, leaves=3, work_factor=BACKWARD_WORK)
+            yield dense_case(setting, shape, causal=causal, backward=True)

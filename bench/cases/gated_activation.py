@@ -22,7 +22,9 @@ def gated_case(setting: Setting, rows: int, width: int) -> Case:
 
 
 def cpu_table(setting: Setting) -> Iterator[Case]:
-    yield gated_case(setting, 512, 1536)
+    case = gated_case(setting, 512, 1536)
+    yield case
+    yield with_backward(case, leaves=2, work_factor=8 / 3)
 
 
 def gpu_table(setting: Setting) -> Iterator[Case]:

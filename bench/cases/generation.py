@@ -164,6 +164,7 @@ def decode_case(setting: Setting, name: str, shape: dict[str, Any], batch: int, 
         steps=new_tokens,
         input_sets=8,  # more than there are calls, so that no prompt is met again
         tolerance=1e-3 if setting.dtype == torch.float32 else 5e-2,
+        seconds=400,
         gigabytes=10,
     )
 

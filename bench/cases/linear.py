@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch.nn.functional as F
 from torch import Tensor
 
-from bench.case import Case, Contender, Inputs, Limit, Setting, as_small_call
+import fastlm
+from bench.case import Case, Contender, Inputs, Limit, Setting, as_small_call, with_backward
 from fastlm.ops.linear import fused_linear, pack
 from fastlm.options import NormOptions
 
@@ -72,10 +73,34 @@ def linear_case(setting: Setting, layer: Layer, rows: int) -> Case:
     )
 
 
+def plain_case(setting: Setting, rows: int, width: int, weight_rows: int, backward: bool = False) -> Case:
+    """The public function, on a weight that is not packed."""
+    many = rows >= MANY_ROWS
+    rows, width, weight_rows = setting.size(rows, 16), setting.size(width, 64), setting.size(weight_rows, 128)
+    case = Case(
+        f"linear plain {rows}x{width}x{weight_rows}",
+        setting.dtype,
+        lambda: (
+            setting.randn(rows, width),
+            setting.randn(weight_rows, width, std=width**-0.5),
+            setting.randn(rows, weight_rows),
+        ),
+        setting.ours(Contender(lambda x, weight, _: fastlm.linear(x, weight)))
+        | {"torch": Contender(lambda x, weight, _: F.linear(x, weight))},
+        Limit.ARITHMETIC if many else setting.streaming,
+        lambda x, weight, _: 2 * rows * weight.numel() if many else weight.nbytes,
+    )
+    return with_backward(case, leaves=2, work_factor=3, outputs_like=(2,)) if backward else case
+
+
 def cpu_table(setting: Setting) -> Iterator[Case]:
     for rows in (1, 16, 512):
         yield linear_case(setting, OUTPUT, rows)
     yield linear_case(setting, GATE_UP, 1)
+    yield plain_case(setting, 1, 2048, 2048)
+    for backward in (False, True):
+        yield plain_case(setting, 512, 768, 3072, backward)
+        yield as_small_call(plain_case(setting, 1, 768, 64, backward))
 
 
 def gpu_table(setting: Setting) -> Iterator[Case]:

@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -76,6 +77,11 @@ def cpu_table(setting: Setting) -> Iterator[Case]:
     for (rows, vocabulary), spread in itertools.product(((1, 50257), (1, 151936), (16, 128256)), SPREADS):
         yield sampling_case(setting, rows, vocabulary, spread)
     yield sampling_case(setting, 1, 128256, "flat", top_k=50)
+
+
+def sweep_table(setting: Setting) -> Iterator[Case]:
+    for spread, rows, vocabulary in itertools.product(SPREADS, (1, 16, 256), (50257, 151936)):
+        yield replace(sampling_case(setting, rows, vocabulary, spread), group=f"sample top-p {spread}")
 
 
 def gpu_table(setting: Setting) -> Iterator[Case]:

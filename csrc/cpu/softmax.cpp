@@ -18,12 +18,14 @@ struct Reciprocal {
 
 template <class T>
 void softmax_row(const T* x, const T* next, T* out, int64_t width, Floats largest, double temperature,
-                 float* weights) {
+                 float* scratch) {
+  constexpr bool coarse = std::is_same_v<T, BFloat16>;
+  float* weights = std::is_same_v<T, float> ? reinterpret_cast<float*>(out) : scratch;
   const float factor = exp2_factor(temperature);
   const float scale = 1 / row_sum(width, [=](int64_t start, auto extent) FASTLM_LAMBDA {
                         prefetch(next + start);
                         prefetch(out + start);
-                        const Floats weight = exp2((load(x + start, extent) - largest) * factor);
+                        const Floats weight = exp2<coarse>((load(x + start, extent) - largest) * factor);
                         store(weights + start, weight, extent);
                         return weight;
                       });

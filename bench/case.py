@@ -41,6 +41,7 @@ class Contender:
     context: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext  # entered outside the timing
     evidence: Callable[..., Any] | None = None  # what is compared, where the call's own result cannot be
     checked: bool = True  # False for a yardstick that does only a part of the work
+    inexact: tuple[int, ...] = ()  # the results that this rival is known to get wrong, which are not compared
 
 
 @dataclass(frozen=True)
@@ -150,13 +151,13 @@ def with_copy(case: Case) -> Case:
     """Adds a yardstick: moving as many bytes, half read and half written, between reused buffers."""
 
     @functools.cache
-    def buffers(size: int) -> tuple[Tensor, Tensor]:
-        return torch.rand(size // 8), torch.rand(size // 8)
+    def buffer(size: int, owner: int | None) -> Tensor:
+        return torch.rand(size // 8)
 
     def copy(*inputs: Any) -> None:
         assert case.work is not None
-        source, target = buffers(int(case.work(*inputs)))
-        target.copy_(source)
+        size = int(case.work(*inputs))
+        buffer(size, None).copy_(buffer(size, id(inputs[0])))  # the sources rotate as the inputs do
 
     return replace(case, contenders=case.contenders | {"copy": Contender(copy, checked=False)})
 

@@ -49,14 +49,16 @@ def evidence(contender: Contender, inputs: Inputs) -> tuple[Any, ...]:
         return as_tuple((contender.evidence or contender.call)(*inputs))
 
 
-def require_agreement(case: Case, ours: tuple[Any, ...], theirs: tuple[Any, ...]) -> None:
+def require_agreement(
+    case: Case, ours: tuple[Any, ...], theirs: tuple[Any, ...], inexact: tuple[int, ...] = ()
+) -> None:
     tolerance = case.tolerance or TOLERANCES[case.dtype]
     for index, (our, their) in enumerate(zip(ours, theirs, strict=True)):
         if our.shape != their.shape:
             raise Disagreement(f"result {index} is {list(their.shape)}, and fastlm's {list(our.shape)}")
         their = their.float()
         distance = (torch.dist(our.float(), their) / torch.linalg.vector_norm(their)).item()
-        if not distance <= tolerance:  # NaN fails
+        if index not in inexact and not distance <= tolerance:  # NaN fails
             raise Disagreement(
                 f"result {index} differs from fastlm's by {distance:.2g}; {tolerance} is allowed"
             )

@@ -91,7 +91,7 @@ def check_contenders(case: Case, inputs: Inputs, entries: dict[str, Entry]) -> N
             if name == OURS:
                 ours = result
             elif ours is not None and contender.checked:
-                check.require_agreement(case, ours, result)
+                check.require_agreement(case, ours, result, contender.inexact)
 
 
 def time_contenders(

@@ -38,7 +38,11 @@ def head_case(setting: Setting, rows: int, width: int, vocabulary: int, backward
     rows, width, vocabulary = setting.size(rows, 8), setting.size(width, 32), setting.size(vocabulary, 257)
     rivals = {"torch": Contender(lambda x, weight, target: F.cross_entropy(F.linear(x, weight), target))}
     if options := getattr(torch.nn, "LinearCrossEntropyOptions", None):
-        rivals["chunked"] = Contender(functools.partial(F.linear_cross_entropy, options=options()))
+        # In bfloat16 it adds up the loss in bfloat16, and gets it wrong. The gradients are right.
+        inexact = (0,) if backward and setting.dtype == torch.bfloat16 else ()
+        rivals["chunked"] = Contender(
+            functools.partial(F.linear_cross_entropy, options=options()), inexact=inexact
+        )
     case = Case(
         f"linear_cross_entropy {rows}x{width}x{vocabulary}",
         setting.dtype,

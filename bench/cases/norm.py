@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -48,12 +49,14 @@ def norm_case(setting: Setting, name: str, rows: int, width: int, backward: bool
         return (normed, total) if streams == 2 else normed
 
     composed = eager_add if streams == 2 else eager
+    # Over 8,192 rows on the CPU, torch's bfloat16 gradients of the parameters are 7% from float64's.
+    drifts = backward and name == "layer_norm" and setting.dtype == torch.bfloat16 and not setting.on_gpu
     case = Case(
         f"{name} {rows}x{width}",
         setting.dtype,
         draw,
         setting.ours(Contender(lambda *inputs: ours(*inputs, EPS)), also_forced=True)
-        | {"torch": Contender(composed)}
+        | {"torch": Contender(composed, inexact=(2, 3) if drifts and rows > 4096 else ())}
         | compiled_rival(setting, composed)
         | openvino_rival(setting, graph),
         Limit.COPY,

@@ -7,13 +7,14 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q -p no:benchmark
+NATIVE := not interpreted and not compiled and not emulated
 LATEST_TRITON := build/triton-latest
 CXX_SOURCES := $(shell find csrc tests/emulator -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 # The C++ library is preloaded too, or AddressSanitizer cannot follow an exception.
-WITH_ASAN = ASAN_OPTIONS=detect_leaks=0 \
+WITH_ASAN = ASAN_OPTIONS=detect_leaks=0:quarantine_size_mb=16:malloc_context_size=0 \
   LD_PRELOAD="$(shell $(CXX) -print-file-name=libasan.so) $(shell $(CXX) -print-file-name=libstdc++.so)"
 
-.PHONY: install demo test test-cpu test-triton test-triton-latest test-cuda lint bench clean
+.PHONY: install demo test test-cpu test-sanitized test-triton test-triton-latest test-cuda lint bench clean
 .PHONY: gpu gpu-build gpu-test gpu-sanitize gpu-bench
 
 $(VENV)/installed: pyproject.toml constraints.txt
@@ -29,10 +30,14 @@ demo: install
 	$(BIN)/fastlm chat --model HuggingFaceTB/SmolLM2-135M-Instruct --temperature 0.7 --top-p 0.9 \
 	  "Why is the sky blue?"
 
-test: test-cpu test-triton test-triton-latest test-cuda
+test: test-cpu test-sanitized test-triton test-triton-latest test-cuda
 
 test-cpu: install
-	$(PYTEST) -m 'not interpreted and not compiled and not emulated'
+	$(PYTEST) -m '$(NATIVE)'
+
+test-sanitized: install
+	$(WITH_ASAN) OMP_WAIT_POLICY=passive $(PYTEST) -n auto --capture=sys -p tests.emulator.sanitized_cpu \
+	  -m '$(NATIVE) and not hub' -k 'cpu- or test_cpu_ or test_matmul' --ignore tests/test_cpu_build.py
 
 test-triton test-triton-latest: install
 	TRITON_INTERPRET=1 OMP_NUM_THREADS=1 $(PYTEST) -n auto -m interpreted

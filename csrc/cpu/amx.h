@@ -1,9 +1,8 @@
 // The product on AMX, whose registers each hold 16 rows of 64 bytes. Registers 0 to 3 hold a 2 x 2 patch of
 // sums, 4 and 5 the upper and lower rows of the left side, and 6 and 7 the two halves of a panel.
-//
-// The instructions are written as assembly because GCC's intrinsics do not say that they touch memory.
 #pragma once
 
+#include "cpu/amx_instructions.h"
 #include "cpu/product.h"
 
 namespace fastlm::cpu::FASTLM_ISA::tiles {
@@ -21,37 +20,12 @@ inline void configure(int64_t rows) {
     configuration.row_bytes[tile] = cache_line;
     configuration.rows[tile] = tile < 6 ? min<int64_t>(rows, height) : height;
   }
-  asm volatile("ldtilecfg %0" ::"m"(configuration));
-}
-
-inline void release() {
-  asm volatile("tilerelease");
-}
-
-template <int tile>
-FASTLM_INLINE void zero() {
-  asm volatile("tilezero %%tmm%c0" ::"i"(tile));
-}
-
-// Unless it is `kept`, what is loaded does not push the sums' destination out of the first-level cache, where
-// a store costs a quarter of what it does in the second.
-template <int tile>
-FASTLM_INLINE void load(const void* from, int64_t stride, bool kept = false) {
-  if (kept) {
-    asm volatile("tileloadd (%0,%1,1), %%tmm%c2" ::"r"(from), "r"(stride), "i"(tile) : "memory");
-  } else {
-    asm volatile("tileloaddt1 (%0,%1,1), %%tmm%c2" ::"r"(from), "r"(stride), "i"(tile) : "memory");
-  }
-}
-
-template <int tile>
-FASTLM_INLINE void store(void* to, int64_t stride) {
-  asm volatile("tilestored %%tmm%c2, (%0,%1,1)" ::"r"(to), "r"(stride), "i"(tile) : "memory");
+  load_configuration(configuration);
 }
 
 template <int sums>
 FASTLM_INLINE void accumulate() {
-  asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(sums), "i"(4 + sums / 2), "i"(6 + sums % 2));
+  add_product<sums, 4 + sums / 2, 6 + sums % 2>();
 }
 
 inline constexpr int loaded = -1;

@@ -4,6 +4,10 @@
 // instruction sets, perhaps one that this CPU cannot run.
 #pragma once
 
+#if defined(__SANITIZE_ADDRESS__)
+#include <sanitizer/asan_interface.h>
+#endif
+
 #include "cpu/calls.h"
 
 #define FASTLM_LAMBDA __attribute__((always_inline))
@@ -85,6 +89,10 @@ class Arena {
   T* take(int64_t count) {
     T* array = memory_ ? reinterpret_cast<T*>(memory_ + used_) : nullptr;
     used_ += round_up(count * sizeof(T), cache_line);
+#if defined(__SANITIZE_ADDRESS__)
+    if (memory_) __asan_poison_memory_region(memory_ + used_, cache_line);
+    used_ += cache_line;
+#endif
     return array;
   }
 

@@ -33,6 +33,20 @@ def cuda_headers():
     pytest.skip("the emulator needs the CUDA toolkit's headers")
 
 
+def build(name, objects, link):
+    """One process builds at a time, and the compiler runs without the preloaded sanitizer."""
+    (setup.ROOT / "build").mkdir(exist_ok=True)
+    with filelock.FileLock(setup.ROOT / "build" / f"{name}.lock"), mock.patch.dict(os.environ, LD_PRELOAD=""):
+        return setup.build_with_ninja(name, objects, link)
+
+
+def load(name, path):
+    spec = importlib.util.spec_from_file_location(name, path)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
 def compile_and_link(name, kernels, link_flags, others=None):
     """Builds kernel sources against the emulator, in build/, and returns the path of what was linked."""
     common = [*setup.CXX, f"-I{HERE}", *setup.CXX_FLAGS, "-isystem", str(cuda_headers())]
@@ -41,10 +55,7 @@ def compile_and_link(name, kernels, link_flags, others=None):
     objects = {f"{source.stem}.o": (source, checked) for source in kernels} | (others or {})
     objects["fibers.o"] = (HERE / "fibers.cpp", [*common, "-U_FORTIFY_SOURCE", "-fcf-protection=none"])
     link = [*setup.CXX, *link_flags, *(SANITIZERS if SANITIZED else [])]
-    name += ".sanitized" if SANITIZED else ""
-    (setup.ROOT / "build").mkdir(exist_ok=True)
-    with filelock.FileLock(setup.ROOT / "build" / f"{name}.lock"), mock.patch.dict(os.environ, LD_PRELOAD=""):
-        return setup.build_with_ninja(name, objects, link)
+    return build(f"{name}.sanitized" if SANITIZED else name, objects, link)
 
 
 @functools.cache
@@ -52,11 +63,7 @@ def extension():
     folder = setup.CSRC / "cuda"
     kernels = sorted(set(folder.glob("*.cu")) - {folder / "platform.cu"})
     binding = {"module.o": (folder / "module.cpp", [*setup.binding_command(), "-O0"])}
-    path = compile_and_link("emulated", kernels, ["-shared"], binding)
-    spec = importlib.util.spec_from_file_location("emulated._cuda", path)
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+    return load("emulated._cuda", compile_and_link("emulated", kernels, ["-shared"], binding))
 
 
 @contextlib.contextmanager

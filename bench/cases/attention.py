@@ -236,8 +236,10 @@ def cpu_table(setting: Setting) -> Iterator[Case]:
     yield dense_case(setting, Shape(1, 12, 1024, 64), causal=True, backward=True)
     yield masked_case(setting, padded, Shape(4, 12, 512, 64), backward=True)
     yield bias_case(setting, Shape(2, 12, 512, 64), leaves=4)
-    for backward in (False, True):
-        yield as_small_call(dense_case(setting, Shape(1, 1, 1, 64), causal=False, backward=backward))
+    for backward in (False, True):  # with a single key, the gradients of q and k would be zero
+        yield as_small_call(
+            dense_case(setting, Shape(1, 1, 1 + backward, 64), causal=False, backward=backward)
+        )
 
 
 def sweep_table(setting: Setting) -> Iterator[Case]:

@@ -119,14 +119,68 @@ def test_the_cut_is_exact_wherever_the_sample_guesses(isa, row):
 
 @pytest.mark.parametrize("dtype", [torch.float32, *HALVES], ids=str)
 @pytest.mark.parametrize("gated", [False, True])
-def test_a_packed_weight_is_the_same_on_every_set(isa, dtype, gated):
+def test_a_weight_packed_on_one_set_serves_another(isa, dtype, gated):
     weight = torch.randn(70, 45, dtype=dtype)
     with cpu.instruction_set("baseline"):
         packed = cpu.pack_weight(weight.T.contiguous().T, gated)
-    assert torch.equal(packed.view(torch.uint8), cpu.pack_weight(weight, gated).view(torch.uint8))
     out = torch.empty(45, 35 if gated else 70, dtype=dtype)
     cpu.packed_linear(torch.eye(45, dtype=dtype), packed, out, LinearOptions(gated=gated))
     assert torch.equal(out, (weight[:35] * weight[35:]).T if gated else weight.T)
+
+
+def coded(weight):
+    plain = cpu.extension.pack_weight(weight, False, weight.new_empty)
+    return plain, cpu.extension.code_weight(plain, weight.new_empty)
+
+
+@pytest.mark.parametrize("isa", cpu.instruction_sets())
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_12_bit_weights_lose_nothing(isa, dtype):
+    torch.manual_seed(0)
+    weight = torch.randn(150, 1100).bfloat16()
+    outliers = torch.tensor([3e4, -1e-30, 0.0, -77.0]).repeat(10).bfloat16()
+    weight[0, :40] = weight[-1, -40:] = weight[40:80, 256] = outliers
+    with cpu.instruction_set(isa):
+        plain, packed = coded(weight)
+        assert packed.nbytes < 0.76 * plain.nbytes
+        rows = torch.empty_like(weight)
+        cpu.packed_rows(packed, torch.arange(150), rows)
+        assert torch.equal(rows, weight)
+        for count in (1, 2, 7, 16, 33, 100):
+            x = torch.randn(count, 1100, dtype=dtype)
+            results = x.new_empty(2, count, 150)
+            for each, out in zip((plain, packed), results, strict=True):
+                cpu.packed_linear(x, each, out, LinearOptions())
+            assert torch.equal(*results)
+
+
+def test_weights_of_too_wide_a_range_stay_in_16_bits():
+    weight = (torch.randn(64, 256) * torch.logspace(-20, 20, 256)).bfloat16()
+    assert coded(weight)[1] is None
+    rows = torch.empty_like(weight)
+    cpu.packed_rows(cpu.pack_weight(weight, False), torch.arange(64), rows)
+    assert torch.equal(rows, weight)
+
+
+def test_float32_weights_are_halved_only_if_nothing_is_lost():
+    weight = torch.randn(64, 256).bfloat16().float()
+    assert cpu.pack_weight(weight, False).nbytes < 0.51 * weight.nbytes
+    weight[-1, -1] = 1 + 2**-23
+    rows = torch.empty_like(weight)
+    cpu.packed_rows(cpu.pack_weight(weight, False), torch.arange(64), rows)
+    assert torch.equal(rows, weight)
+
+
+def test_a_program_reads_new_values_and_checks_them():
+    weight, ids, out = torch.randn(5, 8), torch.tensor([1]), torch.empty(1, 8)
+    program = cpu.extension.Program()
+    program.record(cpu.packed_rows, (cpu.pack_weight(weight, False), ids, out))
+    ids.fill_(4)
+    program()
+    assert torch.equal(out, weight[4:])
+    ids.fill_(5)
+    with pytest.raises(ValueError, match=r"ids\[0\]"):
+        program()
 
 
 def test_packed_weights_share_a_slab_that_goes_with_the_last():

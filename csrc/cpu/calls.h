@@ -84,6 +84,17 @@ struct MatmulCall {
 inline constexpr int panel_width = 32;
 inline constexpr int depth_step = 32;
 
+// bfloat16 panels in 12 bits a weight, with nothing lost. A weight's high byte, its sign and most of its
+// exponent, is nearly always one of 16, so a 4-bit code stands for it. The few outliers are listed.
+struct Coding {
+  static constexpr uint32_t end_mark = ~0u;
+
+  bool is_used;
+  uint8_t table[16];
+  uint32_t* first_outliers;  // by panel
+  uint32_t* outliers;        // index in the panel << 8 | high byte; each panel's rise, up to an end mark
+};
+
 // A weight [rows, depth] whose rows became the panels' columns. A gated panel has 16 gate rows, then their 16
 // up rows.
 struct PackedWeight {
@@ -91,15 +102,27 @@ struct PackedWeight {
   int64_t rows, depth;
   DType dtype;
   bool gated;
+  Coding coding;
 
   FASTLM_INLINE int64_t padded_depth() const { return (depth + depth_step - 1) / depth_step * depth_step; }
   FASTLM_INLINE int64_t panel_size() const { return padded_depth() * panel_width; }
   FASTLM_INLINE int64_t panel_count() const { return (rows + panel_width - 1) / panel_width; }
+  FASTLM_INLINE int64_t panel_bytes() const {
+    return coding.is_used ? panel_size() * 3 / 2 : panel_size() * size_of(dtype);
+  }
 };
 
 struct PackCall {
   Tensor weight;
   PackedWeight packed;
+};
+
+// With `counts` it only counts each panel's outliers, the end mark included.
+struct CodeCall {
+  PackedWeight plain;
+  const uint8_t* table;
+  uint32_t* counts;
+  PackedWeight coded;
 };
 
 struct PackedRowsCall {
@@ -119,11 +142,16 @@ struct Plan {
   int64_t shared_bytes = 0;
 };
 
+struct Barrier {
+  virtual void wait(int threads) = 0;
+};
+
 // One thread of a team. Its scratch memory is 64-byte aligned and holds garbage.
 struct Worker {
   int index, count;
   void* own;
   void* shared;
+  Barrier* barrier;
 };
 
 template <class Call>
@@ -146,6 +174,7 @@ struct Kernels {
   const Kernel<GatedActivationCall>& gated_activation;
   const Kernel<MatmulCall>& matmul;
   const Kernel<PackCall>& pack_weight;
+  const Kernel<CodeCall>& code_weight;
   const Kernel<PackedRowsCall>& packed_rows;
   const Kernel<LinearCall>& packed_linear;
 };

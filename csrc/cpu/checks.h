@@ -187,4 +187,16 @@ inline void check_packed_rows(const PackedRowsCall& call) {
   }
 }
 
+// The checks that read a tensor's values.
+inline void check_indices(AttentionCall& call) {
+  measure_sequences(call.q, call.k, call.options);
+}
+inline void check_indices(CacheAppendCall& call) {
+  check_cache_append(call);
+}
+inline void check_indices(PackedRowsCall& call) {
+  check_packed_rows(call);
+}
+inline void check_indices(auto&) {}
+
 }  // namespace fastlm::cpu

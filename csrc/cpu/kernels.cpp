@@ -16,12 +16,13 @@ extern const Kernel<RotaryCall> rotary;
 extern const Kernel<GatedActivationCall> gated_activation;
 extern const Kernel<MatmulCall> matmul;
 extern const Kernel<PackCall> pack_weight;
+extern const Kernel<CodeCall> code_weight;
 extern const Kernel<PackedRowsCall> packed_rows;
 extern const Kernel<LinearCall> packed_linear;
 
 extern constinit const Kernels kernels = {
-    attention,        attention_backward, cache_append, norm,   norm_backward,    softmax,
-    softmax_backward, cross_entropy,      sampling,     rotary, gated_activation, matmul,
-    pack_weight,      packed_rows,        packed_linear};
+    attention,        attention_backward, cache_append, norm,         norm_backward,    softmax,
+    softmax_backward, cross_entropy,      sampling,     rotary,       gated_activation, matmul,
+    pack_weight,      code_weight,        packed_rows,  packed_linear};
 
 }  // namespace fastlm::cpu::FASTLM_ISA

@@ -1,57 +1,14 @@
-// Runs one kernel from Python: picks the number of threads, finds scratch memory and releases the GIL.
+// Runs one kernel from Python, or a recorded program of them.
 #pragma once
 
-#include <omp.h>
 #include <sys/mman.h>
 
-#include <cstdlib>
-#include <memory>
+#include <vector>
 
-#include "common/binding.h"
-#include "cpu/calls.h"
+#include "cpu/checks.h"
+#include "cpu/team.h"
 
 namespace fastlm::cpu {
-
-namespace py = pybind11;
-
-// Waking a team and waiting for it costs thousands of cycles, and more for a larger one. Calls shorter than
-// either of these stay on the calling thread.
-inline constexpr double cycles_a_team = 16000;
-inline constexpr double cycles_a_thread = 1000;
-
-// Scratch memory that a calling thread keeps between calls, unless it grew very large.
-class Workspace {
- public:
-  static constexpr int64_t alignment = 128;  // a pair of cache lines, which the CPU fetches together
-
-  static int64_t aligned(int64_t bytes) { return (bytes + alignment - 1) / alignment * alignment; }
-
-  char* reserve(int64_t bytes) {
-    if (bytes > size_) {
-      size_ = 0;
-      memory_.reset(static_cast<char*>(std::aligned_alloc(alignment, bytes)));
-      if (!memory_) throw std::bad_alloc();
-      size_ = bytes;
-    }
-    return memory_.get();
-  }
-
-  void trim() {
-    if (size_ > most_kept) *this = {};
-  }
-
- private:
-#if defined(__SANITIZE_ADDRESS__)
-  static constexpr int64_t most_kept = 0;  // so that every call's memory ends where its plan says
-#else
-  static constexpr int64_t most_kept = 64 << 20;
-#endif
-  struct Free {
-    void operator()(char* memory) const { std::free(memory); }
-  };
-  std::unique_ptr<char, Free> memory_;
-  int64_t size_ = 0;
-};
 
 // A large fresh output is bound by page faults, and huge pages make those 512 times fewer.
 inline void advise_huge_pages([[maybe_unused]] const Tensor& out) {
@@ -66,36 +23,62 @@ inline void advise_huge_pages([[maybe_unused]] const Tensor& out) {
 #endif
 }
 
-inline py::handle get_num_threads;  // torch's, set when the module loads
+// A task whose tensors may hold other values each time.
+class RepeatableTask : public Task {
+ public:
+  virtual void check_again() = 0;
+};
 
-// The whole team or none: OpenMP ends and restarts its threads whenever a team's size changes.
-inline int threads_for(double cycles) {
-  if (cycles < cycles_a_team) return 1;
-  const int threads = get_num_threads().cast<int>();
-  return cycles < threads * cycles_a_thread ? 1 : threads;
-}
+template <class Call>
+class KernelTask final : public RepeatableTask {
+ public:
+  KernelTask(const Kernel<Call>& kernel, const Call& call) : kernel_(kernel), call_(call) {}
+
+  Plan plan(int threads) const override { return kernel_.plan(call_, threads); }
+  void run(const Worker& worker) const override { kernel_.run(call_, worker); }
+  void check_again() override { check_indices(call_); }
+
+ private:
+  const Kernel<Call>& kernel_;
+  Call call_;
+};
+
+// Calls that are recorded once, and repeated in one parallel region. Lengths, pages and ids are checked
+// before each repeat, so none of the calls may write those of another.
+class Program {
+ public:
+  static inline thread_local Program* recording = nullptr;
+
+  // Runs kernel(*arguments) and keeps what it launches, and the arguments whose memory that points to.
+  void record(const py::function& kernel, const py::tuple& arguments) {
+    arguments_.push_back(arguments);
+    recording = this;
+    const std::unique_ptr<Program, void (*)(Program*)> stop(this, [](Program*) { recording = nullptr; });
+    kernel(*arguments);
+  }
+
+  void add(std::unique_ptr<RepeatableTask> task) {
+    list_.push_back(task.get());
+    tasks_.push_back(std::move(task));
+  }
+
+  void run() {
+    for (const auto& task : tasks_) task->check_again();
+    run_tasks(list_);
+  }
+
+ private:
+  std::vector<py::tuple> arguments_;
+  std::vector<std::unique_ptr<RepeatableTask>> tasks_;
+  std::vector<Task*> list_;
+};
 
 template <class Call>
 void launch(const Kernel<Call>& kernel, const Call& call) {
-  Plan plan = kernel.plan(call, 1);
-  const int threads = threads_for(plan.cycles);
-  if (threads > 1) plan = kernel.plan(call, threads);
-
-  thread_local Workspace workspace;
-  const int64_t own_bytes = Workspace::aligned(plan.own_bytes);
-  char* memory = workspace.reserve(threads * own_bytes + Workspace::aligned(plan.shared_bytes));
-  char* shared = memory + threads * own_bytes;
-  const py::gil_scoped_release released;
-  if (threads == 1) {
-    kernel.run(call, {0, 1, memory, shared});
-  } else {
-#pragma omp parallel num_threads(threads)
-    {
-      const int index = omp_get_thread_num();
-      kernel.run(call, {index, omp_get_num_threads(), memory + index * own_bytes, shared});
-    }
-  }
-  workspace.trim();
+  KernelTask task(kernel, call);
+  Task* const list[] = {&task};
+  run_tasks(list);
+  if (Program::recording) Program::recording->add(std::make_unique<KernelTask<Call>>(task));
 }
 
 }  // namespace fastlm::cpu

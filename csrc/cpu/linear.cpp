@@ -37,12 +37,14 @@ struct Scratch {
 
   float* sums;
   Left* left;
+  float* decoded;  // one panel, in bfloat16
 
   Scratch(Arena& arena, const LinearCall& call)
       : norm(arena, call.options.norm, call.weight.depth),
         normed(arena.take<float>(call.weight.depth)),
         sums(arena.take<float>(tile_rows * panel_width)),
-        left(arena.take<Left>(call.x.shape[0] <= private_rows ? tile_rows * Slab<Left>(call).stride : 0)) {}
+        left(arena.take<Left>(call.x.shape[0] <= private_rows ? tile_rows * Slab<Left>(call).stride : 0)),
+        decoded(arena.take<float>(call.weight.coding.is_used ? call.weight.panel_size() / 2 : 0)) {}
 };
 
 template <class T, class Weight, class Left>
@@ -85,30 +87,39 @@ void finish(const LinearCall& call, const float* sums, Range rows, int64_t panel
 // The results of a slab of rows. The workers share its pairs of a panel and a tile of rows, panel by panel.
 template <class T, class Weight, class Left>
 void multiply_slab(const LinearCall& call, const Worker& worker, const Left* left, int64_t left_stride,
-                   Range rows, float* sums) {
+                   Range rows, const Scratch<Left>& scratch) {
   const PackedWeight& weight = call.weight;
-  const Weight* all_panels = static_cast<const Weight*>(weight.panels);
+  const char* all_panels = static_cast<const char*>(weight.panels);
   const int64_t tiles = divide_up(rows.size(), tile_rows);
   const Range pairs = share(worker, weight.panel_count() * tiles);
   const Range panels = {pairs.begin / tiles, divide_up(pairs.end, tiles)};
-  const int64_t panel_bytes = weight.panel_size() * sizeof(Weight);
+  const int64_t panel_bytes = weight.panel_bytes();
   const Multiplier<Left> multiply(rows.size());
-  Prefetch prefetch(all_panels + panels.begin * weight.panel_size(), panels.size() * panel_bytes, panel_bytes,
-                    multiply.passes(rows.size()));
+  Prefetch prefetch(all_panels + panels.begin * panel_bytes, panels.size() * panel_bytes, panel_bytes,
+                    multiply.passes(rows.size()),
+                    Prefetch::rows_an_advance * panel_row_bytes * (weight.coding.is_used ? 3 : 4) / 4);
   for (int64_t pair = pairs.begin; pair < pairs.end; ++pair) {
     const int64_t panel = pair / tiles;
     const int64_t first = pair % tiles * tile_rows;
     const int count = min<int64_t>(tile_rows, rows.size() - first);
-    multiply(Product<Left, Weight>{.left = left + first * left_stride,
-                                   .left_stride = left_stride,
-                                   .panel = all_panels + panel * weight.panel_size(),
-                                   .result = sums,
-                                   .result_stride = panel_width,
-                                   .rows = count,
-                                   .depth = weight.depth,
-                                   .rereads_panel = tiles > 1},
-             &prefetch);
-    finish<T>(call, sums, {rows.begin + first, rows.begin + first + count}, panel);
+    Product<Left, Weight> product = {
+        .left = left + first * left_stride,
+        .left_stride = left_stride,
+        .panel = reinterpret_cast<const Weight*>(all_panels + panel * panel_bytes),
+        .result = scratch.sums,
+        .result_stride = panel_width,
+        .rows = count,
+        .depth = weight.depth,
+        .rereads_panel = tiles > 1};
+    if (weight.coding.is_used) product.panel = reinterpret_cast<const Weight*>(scratch.decoded);
+    if (weight.coding.is_used && (first == 0 || pair == pairs.begin)) {
+      Decoder decoder(weight, panel);
+      product.decoder = &decoder;
+      multiply(product, &prefetch);
+    } else {
+      multiply(product, &prefetch);
+    }
+    finish<T>(call, scratch.sums, {rows.begin + first, rows.begin + first + count}, panel);
   }
 }
 
@@ -120,7 +131,7 @@ void linear(const LinearCall& call, const Worker& worker) {
   Arena arena(worker.own);
   Scratch<Left> scratch(arena, call);
   scratch.norm.read_parameters();
-  const Worker preparer = all_rows <= private_rows ? Worker{0, 1, nullptr, scratch.left} : worker;
+  const Worker preparer = all_rows <= private_rows ? Worker{0, 1, nullptr, scratch.left, nullptr} : worker;
   Left* left = static_cast<Left*>(preparer.shared);
 
   for (int64_t first = 0; first < all_rows; first += slab.rows) {
@@ -131,7 +142,7 @@ void linear(const LinearCall& call, const Worker& worker) {
       prepare_row<T, Weight>(call, scratch, first + row, left + row * slab.stride);
     }
     barrier(preparer);
-    multiply_slab<T, Weight>(call, worker, left, slab.stride, rows, scratch.sums);
+    multiply_slab<T, Weight>(call, worker, left, slab.stride, rows, scratch);
   }
 }
 

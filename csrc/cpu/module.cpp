@@ -1,11 +1,11 @@
 // fastlm._cpu: the entry points of fastlm/backends/contract.py. Each checks its call, and launches the kernel
 // of the active instruction set. This file is compiled for the baseline alone.
-#include <cstring>
 #include <string_view>
 
 #include "cpu/checks.h"
 #include "cpu/instruction_sets.h"
 #include "cpu/launch.h"
+#include "cpu/packed_weight.h"
 
 namespace fastlm::cpu {
 namespace {
@@ -154,47 +154,6 @@ void matmul(const Tensor& a, const Tensor& b, const Tensor& bias, const Tensor& 
   launch(kernels().matmul, call);
 }
 
-// A packed weight is a flat tensor in the weight's dtype: this header, and then the panels.
-struct PackedHeader {
-  int64_t rows, depth, gated;
-  char padding[104];  // the panels start on a pair of cache lines
-};
-
-int64_t packed_elements(const PackedWeight& weight) {
-  return sizeof(PackedHeader) / size_of(weight.dtype) + weight.panel_count() * weight.panel_size();
-}
-
-PackedWeight open_packed(const Tensor& packed) {
-  constexpr const char* message = "the weight was not packed by the cpu back end";
-  require(packed.is_floating() && packed.is(packed.dtype, {packed.shape[0]}) &&
-              packed.shape[0] > int64_t{sizeof(PackedHeader)},
-          message);
-  PackedHeader header;
-  std::memcpy(&header, packed.data, sizeof header);
-  require(header.rows > 0 && header.depth > 0 && header.rows <= packed.shape[0] / header.depth, message);
-  const PackedWeight weight = {static_cast<char*>(packed.data) + sizeof header, header.rows, header.depth,
-                               packed.dtype, header.gated != 0};
-  require(packed_elements(weight) == packed.shape[0], message);
-  return weight;
-}
-
-// `allocate` makes a flat tensor of so many elements in the weight's dtype.
-py::object pack_weight(const Tensor& weight, bool gated, const py::function& allocate) {
-  const auto [rows, depth] = std::pair(weight.shape[0], weight.shape[1]);
-  require(weight.is_floating() && weight.ndim == 2 && rows > 0 && depth > 0,
-          "the weight must be floating, 2-D and not empty");
-  require(!gated || rows % 2 == 0, "a gated weight must have an even number of rows");
-  const int64_t elements = packed_elements({nullptr, rows, depth, weight.dtype, gated});
-  py::object result = allocate(elements);
-  Tensor packed;
-  binding::read(result, packed);
-  require(packed.is(weight.dtype, {elements}), "allocate must return a flat tensor in the weight's dtype");
-  const PackedHeader header = {rows, depth, gated, {}};
-  std::memcpy(packed.data, &header, sizeof header);
-  launch(kernels().pack_weight, {weight, open_packed(packed)});
-  return result;
-}
-
 void packed_linear(const Tensor& x, const Tensor& packed, const Tensor& out, const LinearOptions& options) {
   const LinearCall call = {x, out, open_packed(packed), options};
   check_packed_linear(call);
@@ -238,9 +197,18 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("gated_activation", gated_activation);
   module.def("gated_activation_backward", gated_activation_backward);
   module.def("matmul", matmul);
-  module.def("pack_weight", pack_weight);
+  module.def("pack_weight", [](const Tensor& weight, bool gated, const py::function& allocate) {
+    return pack_weight(kernels(), weight, gated, allocate);
+  });
+  module.def("code_weight", [](const Tensor& packed, const py::function& allocate) {
+    return code_weight(kernels(), packed, allocate);
+  });
   module.def("packed_linear", packed_linear);
   module.def("packed_rows", packed_rows);
+  py::class_<Program>(module, "Program", py::module_local())
+      .def(py::init())
+      .def("record", &Program::record)
+      .def("__call__", &Program::run);
 }
 
 }  // namespace fastlm::cpu

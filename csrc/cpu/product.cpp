@@ -11,7 +11,7 @@ namespace fastlm::cpu::FASTLM_ISA {
 namespace {
 
 // `rows` rows from `first`, over one run of the depth.
-template <int rows, class Left, class Right>
+template <int rows, bool decodes, class Left, class Right>
 void multiply_patches(const Product<Left, Right>& product, int first, Range run, Prefetch* prefetch) {
   constexpr int vectors = patch_vectors(rows);
   constexpr int depths_a_row = 4 / sizeof(Right);
@@ -19,16 +19,21 @@ void multiply_patches(const Product<Left, Right>& product, int first, Range run,
   const int64_t stride = product.left_stride;
   const int64_t result_stride = product.result_stride;
   const Left* left = product.left + first * stride;
+  // Each run is decoded to the same place, which then stays in the first-level cache.
+  const int64_t first_depth = product.decoder && !product.rereads_panel ? run.begin : 0;
   const Right* right = product.panel;
   float* result = product.result + first * result_stride;
   for (int column = 0; column < panel_width; column += vectors * lanes) {
     Floats sums[rows][vectors] = {};
     for (int64_t start = run.begin; start < run.end; start += stretch) {
       if (prefetch && column == 0) prefetch->advance();
+      const Right* step = right + (start - first_depth) * panel_width;
+      if constexpr (decodes) {
+        if (column == 0) product.decoder->step(const_cast<Right*>(step));
+      }
 #pragma GCC unroll 2
       for (int offset = 0; offset < stretch; offset += depths_a_row) {
-        const int64_t depth = start + offset;
-        accumulate(sums, left + depth, stride, right + depth * panel_width, column);
+        accumulate(sums, left + start + offset, stride, step + offset * panel_width, column);
       }
     }
 #pragma GCC unroll 8
@@ -50,8 +55,13 @@ void multiply_in_registers(const Product<Left, Right>& product, Prefetch* prefet
       // The last two patches share their rows evenly, since a very short patch wastes its loads.
       const int remaining = product.rows - first;
       const int rows = remaining <= patch_rows ? remaining : min(patch_rows, (remaining + 1) / 2);
-      with_rows(rows,
-                [&]<int count>() FASTLM_LAMBDA { multiply_patches<count>(product, first, run, prefetch); });
+      with_rows(rows, [&]<int count>() FASTLM_LAMBDA {
+        if constexpr (std::is_same_v<Right, BFloat16>) {
+          if (product.decoder && first == 0)
+            return multiply_patches<count, true>(product, first, run, prefetch);
+        }
+        multiply_patches<count, false>(product, first, run, prefetch);
+      });
       first += rows;
     }
   }
@@ -86,6 +96,9 @@ template <class Right>
 void Multiplier<Left>::operator()(const Product<Left, Right>& product, Prefetch* prefetch) const {
 #if defined(__AMX_BF16__)
   if constexpr (uses_amx<Left>) {
+    if constexpr (std::is_same_v<Right, BFloat16>) {
+      if (product.decoder) product.decoder->all(const_cast<Right*>(product.panel), product.depth);
+    }
     if (product.rows > tiles::height) return tiles::multiply<true>(product, prefetch);
     return tiles::multiply<false>(product, prefetch);
   }

@@ -3,6 +3,7 @@
 // affects, so a row gets the same bits alone as in any batch.
 #pragma once
 
+#include "cpu/coding.h"
 #include "cpu/elements.h"
 
 namespace fastlm::cpu::FASTLM_ISA {
@@ -68,11 +69,12 @@ class Prefetch {
   static constexpr int rows_an_advance = 16;
 
   // The products read each panel `passes` times. Several passes share out the asking for the next panel.
-  Prefetch(const void* start, int64_t bytes, int64_t panel_bytes, int64_t passes)
+  Prefetch(const void* start, int64_t bytes, int64_t panel_bytes, int64_t passes,
+           int64_t step_bytes = rows_an_advance * panel_row_bytes)
       : first_page_(reinterpret_cast<uintptr_t>(start) / page * page),
         begin_(reinterpret_cast<uintptr_t>(start) - first_page_),
         bytes_(bytes),
-        pace_(divide_up(rows_an_advance * panel_row_bytes, passes)),
+        pace_(divide_up(step_bytes, passes)),
         due_(memory_streams * page + (passes > 1 ? panel_bytes : 0)) {}
 
   FASTLM_INLINE void advance() {
@@ -166,6 +168,8 @@ struct Product {
   int64_t depth;
   bool adds = false;           // to what the result holds
   bool rereads_panel = false;  // whether the next product reads the same one
+  // If set, it fills `panel` just ahead of the arithmetic: all of it, if it is read again.
+  Decoder* decoder = nullptr;
 };
 
 // Readies this thread for products of up to `rows` rows, for as long as it lives.

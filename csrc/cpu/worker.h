@@ -76,8 +76,7 @@ void for_tasks(const Worker& worker, int64_t count, Body body) {
 }
 
 inline void barrier(const Worker& worker) {
-  if (worker.count == 1) return;
-#pragma omp barrier
+  if (worker.count > 1) worker.barrier->wait(worker.count);
 }
 
 // Cuts scratch memory into arrays. Without memory it only measures, so a plan and a run share one layout.

@@ -1,6 +1,7 @@
 """The CPU back end: the SIMD kernels of csrc/cpu/, on the best instruction set that the machine has."""
 
 import contextlib
+import functools
 import importlib
 import mmap
 import os
@@ -18,6 +19,8 @@ DEVICE_TYPES = ("cpu",)
 
 # Best first. FASTLM_ISA names the best that may be used.
 _KNOWN_SETS = ("amx", "avx512_bf16", "avx512", "avx2", "baseline")
+# Those on which 12-bit weights were measured to decode faster than bfloat16. All can read them.
+_CODING_SETS = ("avx512_bf16",)
 _CAP = os.environ.get("FASTLM_ISA") or _KNOWN_SETS[0]
 if _CAP not in _KNOWN_SETS:
     raise ValueError(f"FASTLM_ISA is {_CAP!r}; expected one of {', '.join(_KNOWN_SETS)}")
@@ -142,4 +145,12 @@ _huge_pages = _HugePages()
 
 
 def pack_weight(weight: Tensor, gated: bool) -> Tensor:
-    return extension.pack_weight(weight, gated, lambda elements: _huge_pages.empty(elements, weight.dtype))
+    """In the fewest bytes that lose nothing, where reading fewer is worth the work of restoring them."""
+    if weight.dtype == torch.float32 and not weight.view(torch.int32).short().any():
+        weight = weight.bfloat16()
+    allocate = functools.partial(_huge_pages.empty, dtype=weight.dtype)
+    if weight.dtype != torch.bfloat16 or extension.get_instruction_set() not in _CODING_SETS:
+        return extension.pack_weight(weight, gated, allocate)
+    plain = extension.pack_weight(weight, gated, weight.new_empty)
+    coded = extension.code_weight(plain, allocate)
+    return allocate(len(plain)).copy_(plain) if coded is None else coded

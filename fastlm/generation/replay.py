@@ -1,7 +1,8 @@
 """The CPU's counterpart of a CUDA graph: a step's kernel calls, recorded once and repeated.
 
 Checks, allocations and views take Python about as long as the kernels take to stream a small model's weights,
-and they come out the same in every step. A recording keeps their results and repeats only what computes.
+and they come out the same in every step. A recording keeps their results and repeats only what computes,
+each stretch of kernels as one program: in one parallel region, with the GIL released.
 """
 
 import functools
@@ -13,6 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fastlm import backends
+from fastlm.backends import cpu
 from fastlm.backends.contract import Declined
 
 # Recording costs about as much as this many replays save, and many batches are gone sooner.
@@ -59,12 +61,14 @@ class _Recorder(TorchFunctionMode):
 
     def wrap(self, kernel: Callable[..., None]) -> Callable[..., None]:
         def record(*arguments: Any) -> None:
+            if not (self.calls and isinstance(self.calls[-1], cpu.extension.Program)):
+                self.calls.append(cpu.extension.Program())
+            program: Any = self.calls[-1]
             try:
-                kernel(*arguments)
+                program.record(kernel, arguments)
             except Declined:
                 self.is_complete = False  # the reference takes over, and it may branch on values
                 raise
-            self.calls.append(functools.partial(kernel, *arguments))
 
         return record
 

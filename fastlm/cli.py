@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import io
+import json
 import os
 import platform
 import sys
@@ -13,15 +14,19 @@ from pathlib import Path
 from typing import Any, NoReturn, TextIO
 
 import torch
+from tqdm import tqdm
 
 from fastlm import __version__, backends
-from fastlm.generation import Generator
+from fastlm.generation import Chunk, Generator
 from fastlm.generation.generator import Prompt
-from fastlm.generation.request import DEFAULT_NEW_TOKENS, Options, check_option
+from fastlm.generation.request import DEFAULT_NEW_TOKENS, check_option
+from fastlm.generation.results import join
 from fastlm.models.checkpoint import decode_text, read_text
 from fastlm.models.weights import DTYPES
+from fastlm.prompt_file import OPTIONS, read_entries
 
 DEFAULT_CONTEXT = 1024
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 # A shell's status for a process that a signal ended.
 INTERRUPTED = 128 + 2
 PIPE_CLOSED = 128 + 13
@@ -55,8 +60,60 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _generate(arguments: argparse.Namespace) -> None:
     options = _options(arguments)
+    if arguments.prompts is not None:
+        return _generate_all(arguments, options)
+    if arguments.logprobs or arguments.format:
+        raise ValueError("--logprobs and --format go with --prompts")
     prompt = _read_input("-") if arguments.prompt == "-" else arguments.prompt
     _answer(_load(arguments), prompt, options)
+
+
+def _generate_all(arguments: argparse.Namespace, options: Any) -> None:
+    """Checks every line first, and then writes each result as a line of JSON when it is ready."""
+    file = arguments.prompts
+    source = "the standard input" if file == "-" else file
+    is_json = arguments.format == "jsonl" if arguments.format else file.lower().endswith(JSON_SUFFIXES)
+    entries = read_entries(_read_input(file), source, is_json)
+    if others := sorted(
+        {name for entry in entries for name in entry.fields} - {"prompt", "messages", *OPTIONS}
+    ):
+        _report(f"these fields are no options, and are only copied to the results: {', '.join(others)}")
+    generator = _load(arguments)
+    prompts = []
+    columns: Any = {name: [] for name in OPTIONS}
+    for index, (line, fields) in enumerate(entries):
+        own = options | {"seed": None if arguments.seed is None else arguments.seed + index}
+        own |= {name: fields[name] for name in OPTIONS if fields.get(name) is not None}
+        try:
+            own = {name: check_option(name, value) for name, value in own.items()}
+            prompts.append(
+                generator.chat_prompt(fields["messages"]) if "messages" in fields else fields["prompt"]
+            )
+            generator.stream(prompts[-1], **own)  # which checks, and computes nothing until it is read
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{source}, line {line}: {error}") from error
+        for name in OPTIONS:
+            columns[name].append(own[name])
+
+    start, tokens = time.perf_counter(), 0
+    chunks: dict[int, list[Chunk]] = {}
+    stream = generator.stream(prompts, **columns)
+    with (
+        contextlib.closing(stream),
+        tqdm(total=len(entries), unit="prompt", disable=None, leave=False) as bar,
+    ):
+        for chunk in stream:
+            chunks.setdefault(chunk.index, []).append(chunk)
+            if chunk.finish_reason:
+                completion = join(chunks.pop(chunk.index))
+                line, fields = entries[chunk.index]
+                result = {"line": line, "input": fields, **completion._asdict(), **vars(completion)}
+                with bar.external_write_mode():
+                    _write(json.dumps(result) + "\n", sys.stdout)
+                bar.update()
+                tokens += len(completion.token_ids)
+    rate = tokens / (time.perf_counter() - start)
+    _report(f"{len(entries):,} prompts, {tokens:,} tokens, {rate:,.1f} tokens/s, {_active(generator)}")
 
 
 def _chat(arguments: argparse.Namespace) -> None:
@@ -139,12 +196,17 @@ def _check(arguments: argparse.Namespace) -> int:
 def _load(arguments: argparse.Namespace) -> Generator:
     if sys.stderr.isatty():
         _report(f"loading {arguments.model}")
-    return Generator.from_pretrained(arguments.model, arguments.dtype, arguments.device)
+    return Generator.from_pretrained(
+        arguments.model,
+        arguments.dtype,
+        arguments.device,
+        cache_bytes=arguments.cache_mib and arguments.cache_mib << 20,
+    )
 
 
 def _options(arguments: argparse.Namespace) -> Any:
     """Checked here too, so that a mistake shows before the model is downloaded."""
-    return {name: check_option(name, getattr(arguments, name)) for name in Options.__annotations__}
+    return {name: check_option(name, getattr(arguments, name, None)) for name in OPTIONS}
 
 
 def _answer(generator: Generator, prompt: Prompt, options: Any) -> str:
@@ -215,6 +277,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--dtype", choices=DTYPES, help="default: the checkpoint's own")
     add("--device", help="such as cpu or cuda:1; default: the GPU if there is one")
+    add("--cache-mib", type=_two_or_more, metavar="N", help="the KV cache's budget; default: half the memory")
 
     sampling = _Parser(add_help=False)
     add = sampling.add_argument_group("sampling", "What is left out comes from the checkpoint.").add_argument
@@ -233,24 +296,29 @@ def _parser() -> argparse.ArgumentParser:
 
     def command(
         run: Callable[[argparse.Namespace], int | None], summary: str, *parents: _Parser
-    ) -> Callable[..., argparse.Action]:
+    ) -> argparse.ArgumentParser:
         name = run.__name__.removeprefix("_")
         subparser = commands.add_parser(name, help=summary, description=summary, parents=parents)
         subparser.set_defaults(run=run)
-        return subparser.add_argument
+        return subparser
 
-    add = command(_generate, "continue a prompt", model, sampling)
-    add("prompt", help="the text to continue, or - to read it from the standard input")
-    add = command(_chat, "answer a message, or hold a conversation", model, sampling)
+    generate = command(_generate, "continue a prompt, or each one of a file", model, sampling)
+    add = generate.add_mutually_exclusive_group(required=True).add_argument
+    add("prompt", nargs="?", help="the text to continue, or - to read it from the standard input")
+    add("--prompts", metavar="FILE", help="a prompt a line, or JSON Lines; the results are JSON Lines")
+    add = generate.add_argument
+    add("--format", choices=("lines", "jsonl"), help="of that file; default: jsonl if its name says so")
+    add("--logprobs", action="store_true", help="add each token's log-probability to the results")
+    add = command(_chat, "answer a message, or hold a conversation", model, sampling).add_argument
     add(
         "message", nargs="?", help="one message, or - to read it from the standard input; default: one a line"
     )
     add("--system", metavar="TEXT", help="the system message")
-    add = command(_perplexity, "measure the model's perplexity on a text", model)
+    add = command(_perplexity, "measure the model's perplexity on a text", model).add_argument
     add("file", help="a UTF-8 text file, or - for the standard input")
     add("--context", type=_two_or_more, metavar="N", help=f"tokens in a window; default: {DEFAULT_CONTEXT}")
     add("--max-tokens", type=_two_or_more, metavar="N", help="use only the text's first N tokens")
     command(_info, "show which back ends are active, and why the others are not")
-    add = command(_check, "validate every kernel against the reference on this machine")
+    add = command(_check, "validate every kernel against the reference on this machine").add_argument
     add("--verbose", action="store_true", help="list the checks that pass too")
     return parser

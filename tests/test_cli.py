@@ -1,6 +1,7 @@
 """The fastlm command."""
 
 import io
+import json
 import os
 import re
 import subprocess
@@ -53,6 +54,42 @@ def test_generate(run, generator):
     assert run("generate", *options, "-", stdin=b"the fox")[1] == out
 
 
+def results_of(out):
+    return sorted(map(json.loads, out.splitlines()), key=lambda result: result["line"])
+
+
+@pytest.mark.parametrize("saved", [b"the fox\n\nthe\x1bdog\n", b"\xef\xbb\xbfthe fox\r\n \r\nthe\x1bdog"])
+def test_a_file_of_plain_prompts(run, generator, saved):
+    prompts = ["the fox", "the\x1bdog"]
+    expected = generator.generate(prompts, max_new_tokens=5, top_p=0.9, seed=3)
+    status, out, _ = run(
+        "generate", "--prompts", "-", "--max-new-tokens", 5, "--top-p", 0.9, "--seed", 3, stdin=saved
+    )
+    assert status == 0
+    assert results_of(out) == [
+        {"line": line, "input": {"prompt": prompt}, **completion._asdict()}
+        for line, prompt, completion in zip((1, 3), prompts, expected, strict=True)
+    ]
+
+
+def test_json_lines_have_their_own_options_and_are_written_when_ready(run, generator, tmp_path):
+    messages = [{"role": "user", "content": "hum"}]
+    lines = [
+        {"prompt": "the", "max_new_tokens": 9, "id": 7, "stop": "\t\t"},
+        {"messages": messages, "logprobs": True, "stop": "\t"},
+        "a",
+    ]
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    _, out, err = run("generate", "--prompts", tmp_path / "a.jsonl", "--max-new-tokens", 2, "--ignore-eos")
+    first, second, third = results_of(out)
+    assert json.loads(out.splitlines()[-1]) == first
+    assert first["input"] == lines[0]
+    assert first["text"] == generator.generate("the", max_new_tokens=9, ignore_eos=True).text
+    assert second["logprobs"] == generator.chat(messages, max_new_tokens=2, logprobs=True).logprobs
+    assert third["text"] == generator.generate("a", max_new_tokens=2).text
+    assert "only copied to the results: id" in err
+
+
 def test_chat_answers_once_or_holds_a_conversation(run, generator):
     messages = [{"role": "system", "content": "hum"}, {"role": "user", "content": "the fox"}]
     first = generator.chat(messages, max_new_tokens=6).text
@@ -87,12 +124,27 @@ def test_control_sequences_do_not_reach_the_terminal(run, monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "stdin", "message"),
     [
-        (["generate"], b"", "required: prompt"),
+        (["generate"], b"", "one of the arguments prompt --prompts is required"),
         (["generate", "--top-p", 2, "the"], b"", "top_p is 2.0"),
         (["generate", "--top-k", "many", "the"], b"", "--top-k"),
         (["generate", "--model", "./absent", "the"], b"", "./absent is not a folder"),
         (["generate", "--device", "abacus", "the"], b"", "device is 'abacus'"),
         (["generate", "7" * 300], b"", "300 tokens; the model's context is 256"),
+        (["generate", "--prompts", "-"], b"\n", "holds no prompt"),
+        (["generate", "--prompts", "-"], "the".encode("utf-16-le"), "as UTF-16"),
+        (["generate", "--prompts", "-"], b"the\n" + b"7" * 300, "line 2: the prompt has 300 tokens"),
+        (["generate", "--prompts", "-", "--format", "jsonl"], b'"a"\n{"prompt"', "line 2: Expecting"),
+        (["generate", "--prompts", "-", "--format", "jsonl"], b'{"text": "a"}', 'either "prompt" or'),
+        (
+            ["generate", "--prompts", "-", "--format", "jsonl"],
+            b'{"prompt": 5}',
+            "line 1: the prompt is 5",
+        ),
+        (
+            ["generate", "--prompts", "-", "--format", "jsonl"],
+            b'{"prompt": "a", "top_p": 2}',
+            "line 1: top_p is 2",
+        ),
         (["perplexity", "absent.txt"], b"", "absent.txt"),
         (["perplexity", "-"], b"", "0 tokens"),
         (["perplexity", "-"], b"one\ncaf\xe9s", "not UTF-8 (line 2"),

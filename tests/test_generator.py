@@ -10,8 +10,10 @@ import torch
 
 import fastlm
 from fastlm import Generator
-from fastlm.generation import engine
+from fastlm.generation import decoder, engine, shared_pages
 from fastlm.generation.step import DecodeStep
+from tests import generating
+from tests.generating import pool_of, tokens_of
 from tests.tiny_models import (
     CONFIGS,
     CONTEXT,
@@ -23,25 +25,7 @@ from tests.tiny_models import (
     tiny_model,
 )
 
-
-@pytest.fixture(params=["cpu", "run-ahead", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request, monkeypatch):
-    if request.param == "run-ahead":
-        monkeypatch.setattr(engine, "queue_for", RunAheadQueue)
-    return "cuda" if request.param == "cuda" else "cpu"
-
-
-@pytest.fixture
-def model(device):
-    return tiny_model(eos_token_id=None).to(device)
-
-
-def tokens_of(completions):
-    return [completion.token_ids for completion in completions]
-
-
-def pool_of(generator):
-    return generator._engine.pool
+device, model = generating.device, generating.model
 
 
 @pytest.mark.parametrize("family", CONFIGS)
@@ -130,19 +114,19 @@ def test_the_end_of_the_context(family, device):
 
 
 def test_memory_follows_the_tokens_in_use(device, monkeypatch):
-    monkeypatch.setattr(engine, "LONGEST_RUN", 8)
+    monkeypatch.setattr(shared_pages, "LONGEST_RUN", 8)
     model = tiny_model(max_position_embeddings=10**12, eos_token_id=None).to(device)
     generator = Generator(model, max_batch_size=2)
     generator.generate(prompts_of(*[3] * 9), max_new_tokens=2)
     assert pool_of(generator).capacity == 2
     (prompt,) = prompts_of(118)
-    stream = generator.stream(prompt, max_new_tokens=10**9, repetition_penalty=1.2)
+    stream = generator.stream(prompt, max_new_tokens=10**5, repetition_penalty=1.2)
     assert [next(stream).token_ids[0] for _ in range(20)] == greedy(model, prompt, 20, 1.2)
     assert pool_of(generator).capacity == 3
 
 
 def test_stale_cache_contents_never_reach_a_result(model):
-    generator = Generator(model)
+    generator = Generator(model, reuse_prefixes=False)
     prompts = prompts_of(3, 5, 70)
     expected = generator.generate(prompts, max_new_tokens=4)
     pool = pool_of(generator)
@@ -155,7 +139,7 @@ def test_stale_cache_contents_never_reach_a_result(model):
 def test_steps_are_kept_from_call_to_call(model, monkeypatch):
     generator = Generator(model)
     generator.generate(prompts_of(5), max_new_tokens=8)
-    monkeypatch.setattr(engine, "DecodeStep", None)
+    monkeypatch.setattr(decoder, "DecodeStep", None)
     (prompt,) = prompts_of(9)
     generator.generate(prompt, max_new_tokens=3, temperature=0.5, top_k=5, seed=1)
     assert generator.generate(prompt, max_new_tokens=5).token_ids == greedy(model, prompt, 5)
@@ -224,7 +208,7 @@ def test_an_error_part_way_reaches_the_reader(model):
     generator = Generator(model)
     stream = generator.stream(prompt, max_new_tokens=9, repetition_penalty=1.0001)
     assert [next(stream).token_ids[0] for _ in range(3)] == expected
-    with pytest.raises(RuntimeError, match="new token 3 of prompt 0 are NaN"):
+    with pytest.raises(RuntimeError, match="new token 3 of the prompt are NaN"):
         next(stream)
     assert pool_of(generator).pages_in_use == 0
     assert generator.generate(other, max_new_tokens=3).token_ids == greedy(model, other, 3)

@@ -26,7 +26,7 @@ OPTIONS = {
     "seed": 1,
     "ignore_eos": True,
 }
-STEPS = 4  # the warm-up and three tokens
+STEPS = 8  # a warm-up and three tokens for the short prompts, and again for the long one
 # Between them: both norms, both kinds of position, biases, grouped heads, a window and a gate.
 MODELS = {"gpt2": {}, "qwen3": {"use_sliding_window": True, "max_window_layers": 1}}
 
@@ -82,7 +82,7 @@ def test_cpu_results_do_not_depend_on_the_batch_or_the_chunking(dtype):
     prompts = prompts_of(150, 3, 80, 81)
     options = {"max_new_tokens": 24, "temperature": 1.5, "ignore_eos": True}
     with fastlm.backend("cpu"):
-        generator = Generator(model)
+        generator = Generator(model, reuse_prefixes=False)
         together = generator.generate(prompts, seed=0, **options)
         generator._engine.queue.prefill_tokens = 13
         assert [generator.generate(each, seed=i, **options) for i, each in enumerate(prompts)] == together
@@ -91,7 +91,7 @@ def test_cpu_results_do_not_depend_on_the_batch_or_the_chunking(dtype):
 @pytest.mark.parametrize("family", CONFIGS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_replayed_cpu_step_gives_the_same_tokens_without_running_the_model(family, dtype, monkeypatch):
-    generator = Generator(tiny_model(family).to(dtype))
+    generator = Generator(tiny_model(family).to(dtype), speculate=False)
     options = {
         "max_new_tokens": 12,
         "temperature": 1.5,
@@ -145,7 +145,7 @@ def test_emulated_cuda_kernels(model):
 def test_a_layers_decode_step_is_five_operations_with_only_views_between(monkeypatch):
     generator = Generator(tiny_model("llama3"))
     generator.generate([[5], [6]], max_new_tokens=1)
-    (captured,) = generator._engine._steps.values()
+    (captured,) = generator._engine.decoder.steps.values()
     operations = []
 
     class Recorder(TorchDispatchMode):

@@ -1,5 +1,8 @@
 """Keys and values, kept in pages that sequences take from one pool and give back."""
 
+import itertools
+import sys
+from collections import OrderedDict
 from collections.abc import Sequence
 
 import numpy as np
@@ -16,40 +19,69 @@ PAGE_SIZE = 64
 class PagePool:
     """Storage that starts empty and grows on demand. Growing replaces the lists `keys` and `values`.
 
-    One thread at a time may use it, except for `release`, which is safe anywhere, even in a finaliser.
+    The caller sees to it that no more than `budget` pages are ever in use.
     """
 
-    def __init__(self, model: Transformer, page_size: int = PAGE_SIZE) -> None:
-        self.config = model.config
+    def __init__(
+        self, model: Transformer, page_size: int = PAGE_SIZE, budget_bytes: int = sys.maxsize
+    ) -> None:
+        config = self.config = model.config
         self.dtype = model.dtype
         self.device = model.device
         self.page_size = page_size
-        self.capacity = 0
         self.keys: list[Tensor] = []
         self.values: list[Tensor] = []
-        self._free: list[int] = []
+        self._storage = self._empty(0)
+        page_bytes = 2 * config.layers * config.kv_heads * page_size * config.head_size * self.dtype.itemsize
+        self.budget = budget_bytes // page_bytes
         self._positions = 0
         self._tables: tuple[Tensor | None, Tensor | None] = (None, None)
+        self.reset()
+
+    @property
+    def capacity(self) -> int:
+        return self._storage.shape[1]
 
     @property
     def pages_in_use(self) -> int:
         return self.capacity - len(self._free)
 
-    def reserve(self, page_lists: Sequence[list[int]], lengths: Sequence[int]) -> None:
-        """Extends each list of pages until it holds that many tokens."""
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_size)
+
+    def reset(self) -> None:
+        """Frees every page."""
+        self._free = OrderedDict.fromkeys(range(self.capacity))  # in the order that they will be taken
+        self._view_layers()
+
+    def reserve(self, page_lists: Sequence[list[int]], lengths: Sequence[int]) -> list[int]:
+        """Extends each list of pages until it holds that many tokens, and returns the pages taken."""
         wanted = [
-            max(0, -(-length // self.page_size) - len(pages))
+            max(0, self.pages_for(length) - len(pages))
             for pages, length in zip(page_lists, lengths, strict=True)
         ]
         shortfall = sum(wanted) - len(self._free)
         if shortfall > 0:
-            self._grow(self.capacity + max(shortfall, self.capacity // 2))
+            self._grow(min(self.capacity + max(shortfall, self.capacity // 2), self.budget))
+        taken = [self._free.popitem(last=False)[0] for _ in range(sum(wanted))]
+        source = iter(taken)
         for pages, count in zip(page_lists, wanted, strict=True):
-            pages.extend(self._free.pop() for _ in range(count))
+            pages.extend(itertools.islice(source, count))
+        return taken
 
-    def release(self, pages: list[int]) -> None:
-        while pages:
-            self._free.append(pages.pop())
+    def release(self, page: int, *, is_worth_keeping: bool = False) -> None:
+        self._free[page] = None
+        self._free.move_to_end(page, last=is_worth_keeping)
+
+    def take_back(self, page: int) -> bool:
+        """Takes a free page with its contents. False if it is in use."""
+        return self._free.pop(page, True) is None
+
+    def copy(self, sources: dict[int, int]) -> None:
+        """Into each page, its source. One page may be both."""
+        copies = {target: self._storage[:, source].clone() for target, source in sources.items()}
+        for target, contents in copies.items():
+            self._storage[:, target] = contents
 
     def layout(self, page_table: Tensor, lengths: Tensor) -> CachedLayout:
         """The model's view of the sequences in `page_table`, valid until the pool grows."""
@@ -59,16 +91,23 @@ class PagePool:
             self._positions = 2 * positions
         return CachedLayout(len(lengths), self.keys, self.values, page_table, lengths, *self._tables)
 
-    def _grow(self, capacity: int) -> None:
+    def _empty(self, capacity: int) -> Tensor:
         config = self.config
         shape = (2 * config.layers, capacity, config.kv_heads, self.page_size, config.head_size)
-        storage = list(torch.empty(shape, dtype=self.dtype, device=self.device))
-        if self.pages_in_use:
-            for new, old in zip(storage, self.keys + self.values, strict=True):
-                new[: self.capacity] = old
-        added = range(capacity - 1, self.capacity - 1, -1)
-        self.keys, self.values, self.capacity = storage[: config.layers], storage[config.layers :], capacity
-        self._free.extend(added)
+        return torch.empty(shape, dtype=self.dtype, device=self.device)
+
+    def _grow(self, capacity: int) -> None:
+        storage = self._empty(capacity)
+        storage[:, : self.capacity] = self._storage
+        added = range(self.capacity, capacity)
+        self._storage = storage
+        self._view_layers()
+        for page in reversed(added):
+            self.release(page)
+
+    def _view_layers(self) -> None:
+        layers = list(self._storage)
+        self.keys, self.values = layers[: self.config.layers], layers[self.config.layers :]
 
 
 def page_table(page_lists: Sequence[list[int]]) -> np.ndarray:
@@ -120,6 +159,5 @@ class KVCache:
 
     def clear(self) -> None:
         """Forgets every sequence, and keeps the memory for the next batch."""
-        for pages in self._pages:
-            self.pool.release(pages)
+        self.pool.reset()
         self.lengths, self._pages = [], []

@@ -5,17 +5,19 @@ import math
 import os
 import typing
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Unpack, overload
+from typing import Any, Unpack, overload
 
 import torch
 
 from fastlm.generation import sequence
 from fastlm.generation.engine import Engine
 from fastlm.generation.request import Defaults, Options, plain
-from fastlm.generation.sequence import Chunk, FinishReason
+from fastlm.generation.results import Chunk, Completion, Reader, join
+from fastlm.generation.scheduler import Scheduler
 from fastlm.generation.tokenizer import Message, Tokenizer
 from fastlm.models import Config, Transformer
 from fastlm.models.checkpoint import Checkpoint
+from fastlm.ops import checks
 
 Prompt = str | Sequence[int]
 Chunks = typing.Generator[Chunk, None, None]
@@ -23,19 +25,16 @@ Chunks = typing.Generator[Chunk, None, None]
 DEFAULT_BATCH_SIZE = 64
 
 
-class Completion(NamedTuple):
-    """The new tokens alone. They include an end token or those of a stop string; the text has neither."""
-
-    text: str
-    token_ids: list[int]
-    finish_reason: FinishReason
-
-
 class Generator:
     """Generates and scores text with a snapshot of a Transformer. Threads may share one.
 
     `tokenizer` is one of tokenizers or transformers. Without it, prompts are token ids and the text is empty.
-    At most `max_batch_size` prompts of a call are decoded together; the others wait their turn.
+    The prompts of all calls share one batch. Those that do not fit it wait their turn.
+
+    max_batch_size: the most prompts that are decoded together.
+    cache_bytes: the KV cache's budget. By default, half of the machine's memory or of a GPU's free memory.
+    reuse_prefixes: compute the common start of several prompts once, in one call or over several.
+    speculate: on the CPU, check several guessed tokens in a step where text repeats. It changes no token.
 
     Example:
         generator = fastlm.Generator.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -43,14 +42,22 @@ class Generator:
     """
 
     def __init__(
-        self, model: Transformer, tokenizer: Any = None, *, max_batch_size: int = DEFAULT_BATCH_SIZE
+        self,
+        model: Transformer,
+        tokenizer: Any = None,
+        *,
+        max_batch_size: int = DEFAULT_BATCH_SIZE,
+        cache_bytes: int | None = None,
+        reuse_prefixes: bool = True,
+        speculate: bool = True,
     ) -> None:
         if not isinstance(model, Transformer):
             raise TypeError(f"model is a {type(model).__name__}; expected a fastlm.Transformer")
-        if type(max_batch_size) is not int or max_batch_size < 1:
-            raise ValueError(f"max_batch_size is {max_batch_size!r}; expected an integer of at least 1")
+        self._batch_size = checks.integer("max_batch_size", max_batch_size, 1)
+        if cache_bytes is not None:
+            cache_bytes = checks.integer("cache_bytes", cache_bytes, 1)
+        self._engine_options = (cache_bytes, bool(reuse_prefixes), bool(speculate))
         self.tokenizer = None if tokenizer is None else Tokenizer.adopt(tokenizer)
-        self.max_batch_size = max_batch_size
         self._model = model
         self.refresh()
 
@@ -60,18 +67,22 @@ class Generator:
         name_or_folder: str | os.PathLike[str],
         dtype: torch.dtype | str | None = None,
         device: torch.device | str | None = None,
-        *,
-        max_batch_size: int = DEFAULT_BATCH_SIZE,
+        **settings: Any,
     ) -> "Generator":
-        """Like Transformer.from_pretrained, with the tokenizer. The weights are held once, packed."""
+        """Like Transformer.from_pretrained, with the tokenizer. The weights are held once, packed.
+
+        `settings` are the constructor's keywords.
+        """
         checkpoint = Checkpoint(name_or_folder)
         model = Transformer.from_checkpoint(checkpoint, dtype, device, packed=True)
-        return cls(model, Tokenizer.from_checkpoint(checkpoint), max_batch_size=max_batch_size)
+        return cls(model, Tokenizer.from_checkpoint(checkpoint), **settings)
 
     def refresh(self) -> None:
         """Takes a new snapshot of the model's weights. Streams under way finish on the old one."""
         self._defaults = Defaults(self._model, self.tokenizer)
-        self._engine = Engine(self._model.packed())
+        with torch.inference_mode(False):
+            self._engine = Engine(self._model.packed(), *self._engine_options)
+        self._scheduler = Scheduler(self._engine, self._batch_size)
 
     @property
     def config(self) -> Config:
@@ -101,15 +112,19 @@ class Generator:
         seed: prompt i gets seed + i. Without one, `torch.manual_seed` governs.
         stop: a string or a list of them, at the first of which the text ends.
         ignore_eos: go on past the model's end tokens.
+        logprobs: fill the result's `logprobs`, from the model's own distribution, as `score` does.
+        logits_processors: functions (ids [1, length], logits [1, vocabulary]) -> logits, as in transformers.
+            They run after the repetition penalty and before the temperature.
 
-        With a list of prompts, each option may be a list too; for `stop`, that is a list of lists.
+        With a list of prompts, each option may be a list too; for `stop` and `logits_processors`, that is a
+        list of lists.
         """
         prompt = plain(prompt)
         chunks: list[list[Chunk]] = [[] for _ in range(len(prompt) if _is_batch(prompt) else 1)]
         with contextlib.closing(self.stream(prompt, **options)) as stream:
             for chunk in stream:
                 chunks[chunk.index].append(chunk)
-        completions = [_join(each) for each in chunks]
+        completions = [join(each) for each in chunks]
         return completions if _is_batch(prompt) else completions[0]
 
     def stream(self, prompt: Prompt | Sequence[Prompt], **options: Unpack[Options]) -> Chunks:
@@ -125,11 +140,15 @@ class Generator:
             prompts = [self._prompt_ids(each, f"prompt {index}") for index, each in enumerate(prompt)]
         else:
             prompts = [self._prompt_ids(prompt, "the prompt")]
-        sequences = (
-            sequence.Sequence(index, request, self.config.context, self.tokenizer)
+        sequences = [
+            sequence.Sequence(
+                f"prompt {index}" if is_batch else "the prompt", index, request, self.config.context
+            )
             for index, request in enumerate(self._defaults.requests(prompts, options, is_batch))
-        )
-        return self._engine.generate(sequences, self.max_batch_size)
+        ]
+        for each in sequences:
+            self._scheduler.check_fits(each)
+        return _chunks(self._scheduler, sequences, self.tokenizer)
 
     @overload
     def chat(self, messages: Sequence[Message], **options: Unpack[Options]) -> Completion: ...
@@ -155,13 +174,13 @@ class Generator:
         if not isinstance(continuations, list | tuple):
             raise TypeError(f"continuations is a {type(continuations).__name__}; expected a list of them")
         given = self._prompt_ids(prompt, "the prompt")
-        texts = []
+        jobs = []
         for index, continuation in enumerate(continuations):
             name = f"continuation {index}"
             tokens = given + self._continuation_ids(prompt, given, continuation, name)
             self._check_fits(tokens, f"the prompt with {name}")
-            texts.append(tokens)
-        return [self._engine.log_probability(tokens, len(given)) for tokens in texts]
+            jobs.append(sequence.Scoring(f"the prompt with {name}", tokens, len(given)))
+        return self._score(jobs)
 
     def perplexity(
         self, text: Prompt, context: int = 1024, *, progress: Callable[[int, int], None] | None = None
@@ -179,7 +198,7 @@ class Generator:
         predicted = 0
         for start in range(0, len(tokens), context):
             window = tokens[start : start + context]
-            total += self._engine.log_probability(window, 1)
+            total += self._score([sequence.Scoring("a window", window, 1)])[0]
             predicted += len(window) - 1
             if progress is not None:
                 progress(start + len(window), len(tokens))
@@ -187,6 +206,15 @@ class Generator:
             return math.exp(-total / predicted)
         except OverflowError:
             return math.inf
+
+    def _score(self, jobs: list[sequence.Scoring]) -> list[float]:
+        scheduler = self._scheduler
+        for job in jobs:
+            scheduler.check_fits(job)
+        with contextlib.closing(scheduler.run(jobs)) as news:
+            for job in news:
+                job.is_closed = job.is_done
+        return [sum(job.logprobs, 0.0) for job in jobs]
 
     def _require_tokenizer(self, purpose: str) -> Tokenizer:
         if self.tokenizer is None:
@@ -235,8 +263,10 @@ def _is_batch(prompt: Any) -> bool:
     return not prompt or isinstance(plain(prompt[0]), str | list | tuple | range)
 
 
-def _join(chunks: list[Chunk]) -> Completion:
-    finish_reason = chunks[-1].finish_reason
-    assert finish_reason is not None
-    token_ids = [token for chunk in chunks for token in chunk.token_ids]
-    return Completion("".join(chunk.text for chunk in chunks), token_ids, finish_reason)
+def _chunks(scheduler: Scheduler, sequences: list[sequence.Sequence], tokenizer: Tokenizer | None) -> Chunks:
+    readers: dict[int, Reader] = {}
+    with contextlib.closing(scheduler.run(sequences)) as news:
+        for each in news:
+            if each.index not in readers:
+                readers[each.index] = Reader(each, tokenizer)
+            yield from readers[each.index].read()

@@ -2,8 +2,10 @@
 
 import contextlib
 import gc
+import os
 import threading
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,7 +25,7 @@ class Queue:
     # Tokens in one pass over prompts: enough to amortise reading the weights, few enough to stay in cache.
     prefill_tokens = 512
     # Captured steps kept for later calls. A recording holds every intermediate result, and is quick to make.
-    kept_steps = 4
+    kept_steps = 6
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -31,6 +33,14 @@ class Queue:
     def active(self) -> contextlib.AbstractContextManager[None]:
         """Work issued inside runs in order, whichever thread issues it."""
         return contextlib.nullcontext()
+
+    def memory(self) -> int:
+        """The bytes that there may be for a cache."""
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+    def is_invariant(self, back_ends: tuple[str, ...]) -> bool:
+        """Whether a step's result is at hand at once, with the same bits for a row in any batch."""
+        return back_ends == ("cpu",) and not self.run_ahead
 
     def batch_size(self, rows: int) -> int:
         """The size of the decode step that serves this many rows."""
@@ -41,7 +51,7 @@ class Queue:
         target = torch.empty_like(source, device=self.device, pin_memory=False) if into is None else into
         return target.copy_(source, non_blocking=self.device.type == "cuda")
 
-    def download(self, tokens: Tensor) -> Callable[[], list[int]]:
+    def download(self, tokens: Tensor) -> Callable[[], list[Any]]:
         """Starts to read `tokens` as they are at this point of the queue; the result waits for them."""
         values = tokens.tolist()
         return lambda: values
@@ -73,16 +83,20 @@ class CudaQueue(Queue):
         with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
             yield
 
+    def memory(self) -> int:
+        spare = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
+        return torch.cuda.mem_get_info(self.device)[0] + spare
+
     def batch_size(self, rows: int) -> int:
         # Idle rows cost less than a new graph each time that a row finishes.
         return power_of_two(rows) if rows <= 16 else -(-rows // 16) * 16
 
-    def download(self, tokens: Tensor) -> Callable[[], list[int]]:
+    def download(self, tokens: Tensor) -> Callable[[], list[Any]]:
         pinned = torch.empty(tokens.shape, dtype=tokens.dtype, device="cpu", pin_memory=True)
         pinned.copy_(tokens, non_blocking=True)
         copied = self._stream.record_event()
 
-        def wait() -> list[int]:
+        def wait() -> list[Any]:
             copied.synchronize()
             return pinned.tolist()
 

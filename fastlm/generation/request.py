@@ -15,8 +15,12 @@ from fastlm.models.settings import Settings
 
 T = TypeVar("T")
 PerPrompt: TypeAlias = T | Sequence[T | None] | None
+# From the tokens so far [1, length] and float32 logits [1, vocabulary], the logits to sample from.
+Processor: TypeAlias = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 FILTERS = ("top_k", "top_p", "min_p")
+# Options that are lists themselves, by what they hold.
+LISTS: dict[str, Any] = {"stop": str, "logits_processors": Callable}
 DEFAULT_NEW_TOKENS = 256
 FLOAT32 = torch.finfo(torch.float32)
 
@@ -59,6 +63,8 @@ class Options(TypedDict, total=False):
     seed: PerPrompt[int]
     stop: PerPrompt[str | Sequence[str]]
     ignore_eos: PerPrompt[bool]
+    logprobs: PerPrompt[bool]
+    logits_processors: PerPrompt[Processor | Sequence[Processor]]
 
 
 class Request(NamedTuple):
@@ -72,6 +78,8 @@ class Request(NamedTuple):
     seed: int  # signed 64 bits
     stop: tuple[str, ...]
     end_tokens: tuple[int, ...]
+    logprobs: bool
+    logits_processors: tuple[Processor, ...]
 
 
 class Defaults:
@@ -139,6 +147,8 @@ class Defaults:
             seed=(seed + 2**63) % 2**64 - 2**63,
             stop=given.get("stop", ()),
             end_tokens=() if given.get("ignore_eos") else self.end_tokens,
+            logprobs=given.get("logprobs", False),
+            logits_processors=given.get("logits_processors", ()),
         )
 
 
@@ -151,9 +161,14 @@ def check_option(name: str, value: Any, source: str = "") -> Any:
         if not isinstance(stops, list | tuple) or not all(isinstance(stop, str) and stop for stop in stops):
             raise ValueError(f"stop is {value!r}; expected a string or a list of strings, none of them empty")
         return tuple(stops)
-    if name == "ignore_eos":
+    if name == "logits_processors":
+        processors = value if isinstance(value, list | tuple) else (value,)
+        if not all(map(callable, processors)):
+            raise ValueError(f"logits_processors is {value!r}; expected a function or a list of functions")
+        return tuple(processors)
+    if name in ("ignore_eos", "logprobs"):
         if not isinstance(value, bool):
-            raise ValueError(f"ignore_eos is {value!r}; expected True or False")
+            raise ValueError(f"{name} is {value!r}; expected True or False")
         return value
     kind, is_valid, expected = RULES[name]
     if isinstance(value, bool) or not isinstance(value, kind) or not is_valid(value):
@@ -169,7 +184,7 @@ def plain(value: Any) -> Any:
 def _per_prompt(name: str, value: Any, count: int, is_batch: bool) -> list[Any]:
     value = plain(value)
     is_list = is_batch and isinstance(value, list | tuple | range)
-    if is_list and not (name == "stop" and all(isinstance(stop, str) for stop in value)):
+    if is_list and not (name in LISTS and all(isinstance(each, LISTS[name]) for each in value)):
         if len(value) != count:
             raise ValueError(
                 f"{name} has {len(value)} values; expected one, or one for each of {count} prompts"

@@ -1,53 +1,96 @@
-"""A request under way: its tokens, its pages, and the decision that it has finished."""
+"""What the scheduler works on: a sequence to continue, or one to score.
 
-from typing import Literal, NamedTuple
+A job's `tokens` and `logprobs` are the truth, and each grows in one indivisible operation. All else can be
+rebuilt from them, wherever an interrupt strikes.
+"""
 
+from collections import deque
+from typing import Literal
+
+from fastlm.generation.drafts import Drafter
 from fastlm.generation.request import Request
-from fastlm.generation.text import TextStream
-from fastlm.generation.tokenizer import Tokenizer
 
 # An end token or a stop string; max_new_tokens; the end of the model's context.
 FinishReason = Literal["stop", "length", "context"]
 
 
-class Chunk(NamedTuple):
-    """What one step added to the prompt at `index`. Only that prompt's last chunk has a finish reason."""
+class Job:
+    """Its last token is never fed to the model, so it needs no place in the cache."""
 
-    index: int  # type: ignore[assignment]  # hides tuple.index
-    text: str
-    token_ids: list[int]
-    finish_reason: FinishReason | None
+    def __init__(self, name: str, tokens: list[int], given: int, limit: int) -> None:
+        self.name = name
+        self.tokens = list(tokens)
+        self.given = given  # the tokens of the prompt
+        self.limit = limit  # the most tokens that it may come to
+        self.logprobs: list[float] = []  # of the tokens after the prompt
+        self.pages: list[int] = []
+        self.cached = 0  # the tokens whose keys and values are in those pages
+        self.error: Exception | None = None
+        self.is_closed = False  # its reader wants no more
+        self.news: deque[Job] = deque()  # its reader's, where it appears whenever it has changed
+
+    @property
+    def is_done(self) -> bool:
+        raise NotImplementedError
+
+    @property
+    def reusable(self) -> int:
+        """The tokens that need not pass through the model if the cache has them."""
+        return len(self.tokens) - 1
+
+    @property
+    def unfed(self) -> int:
+        return len(self.tokens) - 1 - self.cached
 
 
-class Sequence:
-    def __init__(self, index: int, request: Request, context: int, tokenizer: Tokenizer | None) -> None:
+class Scoring(Job):
+    """Wants the log-probabilities of tokens[given:], where `given` is at least 1."""
+
+    def __init__(self, name: str, tokens: list[int], given: int) -> None:
+        super().__init__(name, tokens, given, len(tokens))
+
+    @property
+    def is_done(self) -> bool:
+        return self.is_closed or self.given + len(self.logprobs) == self.limit
+
+    @property
+    def reusable(self) -> int:
+        return self.given + len(self.logprobs) - 1
+
+
+class Sequence(Job):
+    def __init__(self, name: str, index: int, request: Request, context: int) -> None:
+        given = len(request.prompt)
+        super().__init__(name, request.prompt, given, min(given + request.max_new_tokens, context + 1))
         self.index = index
         self.request = request
-        self.tokens = list(request.prompt)
-        self.pages: list[int] = []
-        self.produced = 0
-        # The last token is never fed back, so it needs no position.
-        self.remaining = min(request.max_new_tokens, context + 1 - len(request.prompt))
-        self.finish_reason: FinishReason | None = None if self.remaining else "length"
-        self._text = TextStream(tokenizer, request.prompt, request.stop) if tokenizer else None
+        self.drafter: Drafter | None = None
 
-    def accept(self, token: int) -> Chunk:
+    @property
+    def remaining(self) -> int:
+        return self.limit - len(self.tokens)
+
+    @property
+    def is_done(self) -> bool:
+        return self.is_closed or self.error is not None or self.finish_reason(len(self.tokens)) is not None
+
+    def finish_reason(self, length: int) -> FinishReason | None:
+        """Why it ends after so many of its tokens, if it does. Stop strings are its reader's business."""
+        if length > self.given and self.tokens[length - 1] in self.request.end_tokens:
+            return "stop"
+        if length < self.limit:
+            return None
+        return "length" if length - self.given == self.request.max_new_tokens else "context"
+
+    def accept(self, token: int, logprob: float | None) -> None:
+        produced = len(self.tokens) - self.given
         if token < 0:
-            raise RuntimeError(
-                f"the logits for new token {self.produced} of prompt {self.index} are NaN or infinite: "
-                "the weights are damaged, or the model overflows in this dtype"
+            self.error = RuntimeError(
+                f"the logits for new token {produced} of {self.name} are NaN or infinite: the weights are "
+                "damaged, the model overflows in this dtype, or a logits processor left no token"
             )
+            return
+        if logprob is not None:
+            self.logprobs[produced:] = [logprob]
         self.tokens.append(token)
-        self.produced += 1
-        self.remaining -= 1
-        is_end = token in self.request.end_tokens
-        if is_end:
-            self.finish_reason = "stop"
-        elif not self.remaining:
-            self.finish_reason = "length" if self.produced == self.request.max_new_tokens else "context"
-        text = ""
-        if self._text is not None:
-            text = self._text.add(None if is_end else token, is_last=self.finish_reason is not None)
-            if self._text.stopped:
-                self.finish_reason = "stop"
-        return Chunk(self.index, text, [token], self.finish_reason)
+        self.cached = len(self.tokens) - 1

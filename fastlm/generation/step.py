@@ -1,15 +1,18 @@
 """One decode step of a batch, over tensors that never move, so that it can be captured and repeated."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+import fastlm
 from fastlm.generation.cache import PagePool
 from fastlm.generation.queues import Queue
 from fastlm.generation.sequence import Sequence
 from fastlm.models import Transformer
+from fastlm.ops import checks
+from fastlm.ops.layout import contiguous
 from fastlm.ops.sampling import sample_unchecked
 from fastlm.options import SamplingOptions
 
@@ -20,21 +23,27 @@ Fields = dict[str, tuple[type, tuple[int, ...]]]  # name: element type and shape
 
 class StepShape(NamedTuple):
     batch: int
+    width: int  # rows for each sequence: its newest token, and then its draft
     pages: int  # the page table's width
     penalised: bool
+
+    @property
+    def rows(self) -> int:
+        return self.batch * self.width
 
 
 class DecodeStep:
     """Feeds each row its newest token and samples the next, leaving all in place for the following step.
 
-    A row with no sequence has length 0: it stores nothing in the cache and never advances.
+    A row with no sequence has length 0: it stores nothing in the cache and never advances. A step with
+    drafts has to be loaded again after each run.
     """
 
     def __init__(self, model: Transformer, pool: PagePool, queue: Queue, shape: StepShape) -> None:
         self._model = model
         self._queue = queue
         # The state is one record, so that a single copy loads it.
-        counters = _counter_fields(shape.batch)
+        counters = _counter_fields(shape)
         self._counter_record = _aligned_record(counters)
         self._record = _aligned_record(counters | _other_fields(shape, self._counter_record.itemsize))
         self._state = torch.empty(self._record.itemsize, dtype=torch.uint8, device=pool.device)
@@ -47,12 +56,14 @@ class DecodeStep:
         self.layout = pool.layout(self._field("page_table"), self._field("lengths"))
         self._factors = None  # each token's penalty: the row's own once it has been seen, and 1 before
         if shape.penalised:
-            size = (shape.batch, model.config.vocab_size)
+            size = (shape.rows, model.config.vocab_size)
             self._factors = torch.empty(size, dtype=torch.float32, device=pool.device)
-        self.load([])
+        # Of the latest run: the model's own, and those that were sampled from.
+        self._logits = self._penalised = torch.empty(0)
+        self.load([], [])
 
-    def load(self, sequences: list[Sequence]) -> None:
-        """Puts sequence i in row i. All of its tokens but the last must be in the cache."""
+    def load(self, sequences: list[Sequence], drafts: list[list[int]]) -> None:
+        """All of each sequence's tokens but the last must be in the cache."""
         state = np.zeros(1, self._record)
         fields = {name: state[name][0] for name in self._record.names or ()}
         for name in ("top_k", "top_p", "penalty"):
@@ -61,44 +72,65 @@ class DecodeStep:
         increments = fields["increments"].view(self._counter_record)
         for name in increments.dtype.names:
             increments[name][0, : len(sequences)] = 1
-        for row, sequence in enumerate(sequences):
+        for index, (sequence, draft) in enumerate(zip(sequences, drafts, strict=True)):
             request = sequence.request
-            fields["tokens"][row] = sequence.tokens[-1]
-            fields["lengths"][row] = len(sequence.tokens)
-            fields["positions"][row] = len(sequence.tokens) - 1
-            fields["offset"][row] = sequence.produced
-            fields["page_table"][row, : len(sequence.pages)] = sequence.pages
-            fields["temperature"][row] = request.temperature
-            fields["top_k"][row] = request.top_k
-            fields["top_p"][row] = request.top_p
-            fields["min_p"][row] = request.min_p
-            fields["seed"][row] = request.seed
-            fields["penalty"][row] = request.repetition_penalty
+            lengths = len(sequence.tokens) + np.arange(len(draft) + 1)
+            rows = slice(index * len(lengths), (index + 1) * len(lengths))
+            fields["lengths"][index] = lengths[-1]
+            fields["page_table"][index, : len(sequence.pages)] = sequence.pages
+            fields["tokens"][rows] = [sequence.tokens[-1], *draft]
+            fields["positions"][rows] = lengths - 1
+            fields["offset"][rows] = lengths - sequence.given
+            fields["temperature"][rows] = request.temperature
+            fields["top_k"][rows] = request.top_k
+            fields["top_p"][rows] = request.top_p
+            fields["min_p"][rows] = request.min_p
+            fields["seed"][rows] = request.seed
+            fields["penalty"][rows] = request.repetition_penalty
         self._queue.upload(state.view(np.uint8), self._state)
         if self._factors is not None:
-            self._load_factors(self._factors, sequences)
+            pairs = zip(sequences, drafts, strict=True)
+            seen = [each.tokens + draft[:end] for each, draft in pairs for end in range(len(draft) + 1)]
+            self._load_factors(self._factors, seen)
 
     def run(self) -> Tensor:
-        """int64 [batch]: the next tokens, -1 where the logits were not finite."""
+        """int64 [rows]: the next tokens, -1 where the logits were not finite."""
         model = self._model
-        logits = model.head(model.hidden_states(self._tokens, self._positions, self.layout))
+        logits = self._logits = model.head(model.hidden_states(self._tokens, self._positions, self.layout))
         if self._factors is not None:
             self._factors.scatter_(1, self._tokens[:, None], self._penalty[:, None])
             logits = torch.where(logits < 0, logits * self._factors, logits / self._factors)
+        self._penalised = logits
         sampled = sample_unchecked(logits, self._sampling)
         # Steps already queued run before the host sees a -1, and must not look it up.
         torch.clamp(sampled, min=0, out=self._tokens)
         self._counters.add_(self._increments)
         return sampled
 
-    def _load_factors(self, factors: Tensor, sequences: list[Sequence]) -> None:
+    def logprobs(self, tokens: Tensor) -> Tensor:
+        """Of a token for each row, under the model's own distribution in the latest run."""
+        return -fastlm.cross_entropy(self._logits, tokens.clamp(min=0), reduction="none")
+
+    def sample_processed(self, row: int, sequence: Sequence) -> Tensor:
+        """Samples a row of the latest run again, after its sequence's logits processors."""
+        ids = self._queue.upload(np.array([sequence.tokens], np.int64))
+        logits = self._penalised[row : row + 1].to(torch.float32, copy=True)
+        shape = logits.shape
+        for processor in sequence.request.logits_processors:
+            logits = processor(ids, logits)
+            checks.check_tensor("a logits processor's result", logits, shape, checks.FLOATING, ids.device)
+        options: Any = [self._field(name)[row : row + 1].clone() for name in SamplingOptions._fields]
+        sampling = SamplingOptions(*options)
+        sampling = sampling._replace(offset=sampling.offset - 1)  # the run has advanced it
+        return sample_unchecked(contiguous(logits.float()), sampling)[0]
+
+    def _load_factors(self, factors: Tensor, seen: list[list[int]]) -> None:
         factors.fill_(1.0)
-        if sequences:
-            rows = len(sequences)
-            longest = max(len(sequence.tokens) for sequence in sequences)
-            seen = np.stack([np.resize(np.array(each.tokens, np.int64), longest) for each in sequences])
+        if seen:
+            rows, longest = len(seen), max(map(len, seen))
+            ids = np.stack([np.resize(np.array(tokens, np.int64), longest) for tokens in seen])
             factors[:rows].scatter_(
-                1, self._queue.upload(seen), self._penalty[:rows, None].expand(-1, longest)
+                1, self._queue.upload(ids), self._penalty[:rows, None].expand(-1, longest)
             )
 
     def _field(self, name: str) -> Tensor:
@@ -108,17 +140,17 @@ class DecodeStep:
         return values.view(getattr(torch, kind.base.name)).view(kind.shape)
 
 
-def _counter_fields(batch: int) -> Fields:
+def _counter_fields(shape: StepShape) -> Fields:
     """What grows by one each step. They stay below 2**31, so adding them as 32-bit words never carries."""
     return {
-        "lengths": (np.int32, (batch,)),
-        "positions": (np.int64, (batch,)),
-        "offset": (np.int64, (batch,)),
+        "lengths": (np.int32, (shape.batch,)),
+        "positions": (np.int64, (shape.rows,)),
+        "offset": (np.int64, (shape.rows,)),
     }
 
 
 def _other_fields(shape: StepShape, counter_bytes: int) -> Fields:
-    rows = (shape.batch,)
+    rows = (shape.rows,)
     return {
         "increments": (np.int32, (counter_bytes // 4,)),
         "tokens": (np.int64, rows),

@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from fastlm import Generator, Transformer
+from fastlm import Generator
 from fastlm.generation.cache import PAGE_SIZE, PagePool
+from fastlm.generation.prefill import Prefiller
 from fastlm.generation.prefixes import PrefixIndex
 from tests import generating
 from tests.generating import pool_of, tokens_of
@@ -27,11 +28,11 @@ def bytes_for(model, pages):
 def fed(monkeypatch):
     """The number of tokens in each pass over prompts."""
     counts = []
-    states = Transformer.cached_states
+    feed = Prefiller._feed
     monkeypatch.setattr(
-        Transformer,
-        "cached_states",
-        lambda self, ids, layout: counts.append(ids.numel()) or states(self, ids, layout),
+        Prefiller,
+        "_feed",
+        lambda self, jobs, length: counts.append(len(jobs) * length) or feed(self, jobs, length),
     )
     return counts
 

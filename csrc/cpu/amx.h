@@ -67,7 +67,7 @@ void multiply(const Product<Left, Right> product, Prefetch* prefetch) {
   for_sums([&]<int tile>(float* sums)
                FASTLM_LAMBDA { product.adds ? load<tile>(sums, result_bytes, true) : zero<tile>(); });
   for (int64_t depth = 0; depth < product.depth; depth += depth_step) {
-    if (prefetch) prefetch->advance();
+    if (prefetch) prefetch->before_step();
     const Step step = {
         reinterpret_cast<const char*>(product.left + depth), product.left_stride * int64_t{sizeof(Left)},
         reinterpret_cast<const char*>(product.panel + depth * panel_width), product.rereads_panel};

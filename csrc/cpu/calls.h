@@ -142,8 +142,16 @@ struct Plan {
   int64_t shared_bytes = 0;
 };
 
-struct Barrier {
-  virtual void wait(int threads) = 0;
+// Of a worker's share of some items: how many it has begun, and above those 32 bits how many others have
+// taken.
+struct alignas(128) Claims {
+  uint64_t counts;
+};
+
+struct Team {
+  Claims* claims;  // by worker; zero after each barrier
+
+  virtual void wait(int index, int threads) = 0;
 };
 
 // One thread of a team. Its scratch memory is 64-byte aligned and holds garbage.
@@ -151,7 +159,7 @@ struct Worker {
   int index, count;
   void* own;
   void* shared;
-  Barrier* barrier;
+  Team* team;
 };
 
 template <class Call>

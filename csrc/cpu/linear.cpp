@@ -1,8 +1,8 @@
 // activation(norm(x) @ weight.T + bias) + residual, on a packed weight.
 //
 // The rows of x are taken a slab at a time: normalised and laid out for the product, where they stay in the
-// cache. A thread owns a run of panels, which is one stretch of memory, and prefetches ahead of itself. A few
-// rows are bound by reading the weight, and many by arithmetic.
+// cache. A thread starts on a run of panels, which is one stretch of memory, and prefetches ahead of itself.
+// A few rows are bound by reading the weight, and many by arithmetic.
 #include "cpu/functions.h"
 #include "cpu/norm.h"
 #include "cpu/product.h"
@@ -91,36 +91,39 @@ void multiply_slab(const LinearCall& call, const Worker& worker, const Left* lef
   const PackedWeight& weight = call.weight;
   const char* all_panels = static_cast<const char*>(weight.panels);
   const int64_t tiles = divide_up(rows.size(), tile_rows);
-  const Range pairs = share(worker, weight.panel_count() * tiles);
-  const Range panels = {pairs.begin / tiles, divide_up(pairs.end, tiles)};
   const int64_t panel_bytes = weight.panel_bytes();
   const Multiplier<Left> multiply(rows.size());
-  Prefetch prefetch(all_panels + panels.begin * panel_bytes, panels.size() * panel_bytes, panel_bytes,
-                    multiply.passes(rows.size()),
-                    Prefetch::rows_an_advance * panel_row_bytes * (weight.coding.is_used ? 3 : 4) / 4);
-  for (int64_t pair = pairs.begin; pair < pairs.end; ++pair) {
-    const int64_t panel = pair / tiles;
-    const int64_t first = pair % tiles * tile_rows;
-    const int count = min<int64_t>(tile_rows, rows.size() - first);
-    Product<Left, Weight> product = {
-        .left = left + first * left_stride,
-        .left_stride = left_stride,
-        .panel = reinterpret_cast<const Weight*>(all_panels + panel * panel_bytes),
-        .result = scratch.sums,
-        .result_stride = panel_width,
-        .rows = count,
-        .depth = weight.depth,
-        .rereads_panel = tiles > 1};
-    if (weight.coding.is_used) product.panel = reinterpret_cast<const Weight*>(scratch.decoded);
-    if (weight.coding.is_used && (first == 0 || pair == pairs.begin)) {
-      Decoder decoder(weight, panel);
-      product.decoder = &decoder;
-      multiply(product, &prefetch);
-    } else {
-      multiply(product, &prefetch);
+  for_shares(worker, weight.panel_count() * tiles, [&](Range pairs, auto may_begin) {
+    const Range panels = {pairs.begin / tiles, divide_up(pairs.end, tiles)};
+    Prefetch prefetch({.start = reinterpret_cast<uintptr_t>(all_panels + panels.begin * panel_bytes),
+                       .panels = panels.size(),
+                       .panel_bytes = panel_bytes,
+                       .row_bytes = weight.coding.is_used ? panel_row_bytes * 3 / 4 : panel_row_bytes,
+                       .passes = multiply.passes(rows.size())});
+    for (int64_t pair = pairs.begin; pair < pairs.end && may_begin(); ++pair) {
+      const int64_t panel = pair / tiles;
+      const int64_t first = pair % tiles * tile_rows;
+      const int count = min<int64_t>(tile_rows, rows.size() - first);
+      Product<Left, Weight> product = {
+          .left = left + first * left_stride,
+          .left_stride = left_stride,
+          .panel = reinterpret_cast<const Weight*>(all_panels + panel * panel_bytes),
+          .result = scratch.sums,
+          .result_stride = panel_width,
+          .rows = count,
+          .depth = weight.depth,
+          .rereads_panel = tiles > 1};
+      if (weight.coding.is_used) product.panel = reinterpret_cast<const Weight*>(scratch.decoded);
+      if (weight.coding.is_used && (first == 0 || pair == pairs.begin)) {
+        Decoder decoder(weight, panel);
+        product.decoder = &decoder;
+        multiply(product, &prefetch);
+      } else {
+        multiply(product, &prefetch);
+      }
+      finish<T>(call, scratch.sums, {rows.begin + first, rows.begin + first + count}, panel);
     }
-    finish<T>(call, scratch.sums, {rows.begin + first, rows.begin + first + count}, panel);
-  }
+  });
 }
 
 template <class T, class Weight>

@@ -10,12 +10,15 @@
 namespace fastlm::cpu::FASTLM_ISA {
 namespace {
 
+// Where a panel is read from.
+enum class Source { cache, memory, coded_memory };
+
 // `rows` rows from `first`, over one run of the depth.
-template <int rows, bool decodes, class Left, class Right>
-void multiply_patches(const Product<Left, Right>& product, int first, Range run, Prefetch* prefetch) {
+template <int rows, Source source, class Left, class Right>
+void multiply_patches(const Product<Left, Right>& product, int first, Range run, Prefetch* kept) {
   constexpr int vectors = patch_vectors(rows);
   constexpr int depths_a_row = 4 / sizeof(Right);
-  constexpr int stretch = Prefetch::rows_an_advance * depths_a_row;
+  constexpr int stretch = rows_a_step * depths_a_row;
   const int64_t stride = product.left_stride;
   const int64_t result_stride = product.result_stride;
   const Left* left = product.left + first * stride;
@@ -23,16 +26,19 @@ void multiply_patches(const Product<Left, Right>& product, int first, Range run,
   const int64_t first_depth = product.decoder && !product.rereads_panel ? run.begin : 0;
   const Right* right = product.panel;
   float* result = product.result + first * result_stride;
+  constexpr bool streams = source != Source::cache;
+  Prefetch prefetch = streams ? *kept : Prefetch({.passes = 1});  // a copy, which stays in registers
   for (int column = 0; column < panel_width; column += vectors * lanes) {
     Floats sums[rows][vectors] = {};
     for (int64_t start = run.begin; start < run.end; start += stretch) {
-      if (prefetch && column == 0) prefetch->advance();
+      if (streams && column == 0) prefetch.before_step();
       const Right* step = right + (start - first_depth) * panel_width;
-      if constexpr (decodes) {
+      if constexpr (source == Source::coded_memory) {
         if (column == 0) product.decoder->step(const_cast<Right*>(step));
       }
 #pragma GCC unroll 2
       for (int offset = 0; offset < stretch; offset += depths_a_row) {
+        if (streams && column == 0) prefetch.before_row();
         accumulate(sums, left + start + offset, stride, step + offset * panel_width, column);
       }
     }
@@ -45,6 +51,7 @@ void multiply_patches(const Product<Left, Right>& product, int first, Range run,
       }
     }
   }
+  if (streams) *kept = prefetch;
 }
 
 template <class Left, class Right>
@@ -58,9 +65,10 @@ void multiply_in_registers(const Product<Left, Right>& product, Prefetch* prefet
       with_rows(rows, [&]<int count>() FASTLM_LAMBDA {
         if constexpr (std::is_same_v<Right, BFloat16>) {
           if (product.decoder && first == 0)
-            return multiply_patches<count, true>(product, first, run, prefetch);
+            return multiply_patches<count, Source::coded_memory>(product, first, run, prefetch);
         }
-        multiply_patches<count, false>(product, first, run, prefetch);
+        if (prefetch) return multiply_patches<count, Source::memory>(product, first, run, prefetch);
+        multiply_patches<count, Source::cache>(product, first, run, nullptr);
       });
       first += rows;
     }

@@ -5,6 +5,7 @@
 
 #include "cpu/coding.h"
 #include "cpu/elements.h"
+#include "cpu/prefetch.h"
 
 namespace fastlm::cpu::FASTLM_ISA {
 
@@ -59,46 +60,6 @@ FASTLM_INLINE Words pair_up(Words even, Words odd) {
   using Halves = uint16_t __attribute__((vector_size(sizeof(Words))));
   return Words(zip<half>(Halves(even), Halves(odd)));
 }
-
-// A row of a panel holds one depth of float32, or two of a half type.
-inline constexpr int panel_row_bytes = panel_width * sizeof(float);
-
-// Prefetches a stretch of panels, in step with the products that read it.
-class Prefetch {
- public:
-  static constexpr int rows_an_advance = 16;
-
-  // The products read each panel `passes` times. Several passes share out the asking for the next panel.
-  Prefetch(const void* start, int64_t bytes, int64_t panel_bytes, int64_t passes,
-           int64_t step_bytes = rows_an_advance * panel_row_bytes)
-      : first_page_(reinterpret_cast<uintptr_t>(start) / page * page),
-        begin_(reinterpret_cast<uintptr_t>(start) - first_page_),
-        bytes_(bytes),
-        pace_(divide_up(step_bytes, passes)),
-        due_(memory_streams * page + (passes > 1 ? panel_bytes : 0)) {}
-
-  FASTLM_INLINE void advance() {
-    due_ += pace_;
-    for (; asked_ < due_; asked_ += piece) {
-      // Successive pieces go to the pages of a window in turn.
-      constexpr uint64_t window = memory_streams * page;
-      const uint64_t index = asked_ % window / piece;
-      const uint64_t offset =
-          asked_ / window * window + index % memory_streams * page + index / memory_streams * piece;
-      const bool within = offset - begin_ < bytes_;
-      if (within) prefetch_bytes(reinterpret_cast<const void*>(first_page_ + offset), piece);
-    }
-  }
-
- private:
-  static constexpr uint64_t page = 4096;
-  static constexpr uint64_t piece = 4 * cache_line;
-  const uintptr_t first_page_;
-  const uint64_t begin_;  // this and the rest count bytes, from the first page
-  const uint64_t bytes_, pace_;
-  uint64_t due_;
-  uint64_t asked_ = 0;
-};
 
 // A float32 as the exact sum of three bfloat16, which AMX multiplies piece by piece, to float32's accuracy,
 // in half the time that the vector units need. Each depth_step is stored as its three pieces, one after the

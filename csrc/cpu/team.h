@@ -11,6 +11,7 @@
 #include <cstdlib>
 #include <memory>
 #include <span>
+#include <vector>
 
 #include "common/binding.h"
 #include "cpu/calls.h"
@@ -53,13 +54,21 @@ class Workspace {
   int64_t size_ = 0;
 };
 
-// OpenMP's barrier spins for milliseconds, even when the thread that it waits for needs this very core.
-class PatientBarrier final : public Barrier {
+// Its barrier soon sleeps. OpenMP's spins for milliseconds, even if the awaited thread needs this very core.
+class PatientTeam final : public Team {
  public:
-  void wait(int threads) override {
+  // Two sets of claims take turns, so that each worker can zero its next while others still use its last.
+  explicit PatientTeam(int threads) : all_claims_(threads > 1 ? 2 * threads : 0) {
+    claims = all_claims_.data();
+  }
+
+  void wait(int index, int threads) override {
     const uint32_t round = round_.load(std::memory_order_relaxed);
+    Claims* next = all_claims_.data() + (round + 1) % 2 * threads;
+    next[index] = {};
     if (arrived_.fetch_add(1, std::memory_order_acq_rel) + 1 == threads) {
       arrived_.store(0, std::memory_order_relaxed);
+      claims = next;
       round_.store(round + 1);
       return round_.notify_all();
     }
@@ -71,6 +80,7 @@ class PatientBarrier final : public Barrier {
 
  private:
   static constexpr std::chrono::microseconds spinning{50};  // about what it costs to sleep and be woken
+  std::vector<Claims> all_claims_;
   alignas(128) std::atomic<int> arrived_ = 0;
   alignas(128) std::atomic<uint32_t> round_ = 0;
 };
@@ -110,18 +120,18 @@ inline void run_tasks(std::span<Task* const> tasks) {
   thread_local Workspace workspace;
   char* memory = workspace.reserve(threads * own_bytes + shared_bytes);
   char* shared = memory + threads * own_bytes;
-  PatientBarrier barrier;
+  PatientTeam team(threads);
   const auto work = [&](int index, int count) {
     for (size_t place = 0; place < tasks.size(); ++place) {
       const Task& task = *tasks[place];
-      if (place > 0 && count > 1 && (task.is_shared || tasks[place - 1]->is_shared)) barrier.wait(count);
+      if (place > 0 && count > 1 && (task.is_shared || tasks[place - 1]->is_shared)) team.wait(index, count);
 #if defined(__SANITIZE_ADDRESS__)
       if (index == 0)
         __asan_unpoison_memory_region(memory, shared + shared_bytes - memory);  // the last task's gaps
-      barrier.wait(count);
+      if (count > 1) team.wait(index, count);
 #endif
       if (task.is_shared || index == 0)
-        task.run({index, task.is_shared ? count : 1, memory + index * own_bytes, shared, &barrier});
+        task.run({index, task.is_shared ? count : 1, memory + index * own_bytes, shared, &team});
     }
   };
   const py::gil_scoped_release released;

@@ -64,6 +64,38 @@ FASTLM_INLINE Range share(const Worker& worker, int64_t count) {
   return {count * worker.index / worker.count, count * (worker.index + 1) / worker.count};
 }
 
+// `share`, for workers of unequal speed: one that has finished takes over the end of a neighbour's run.
+// body(items, may_begin) works through them in order, while may_begin() holds. Use it once between barriers.
+template <class Body>
+void for_shares(const Worker& worker, int64_t count, Body body) {
+  constexpr int most_neighbours = 3;
+  const auto unclaimed = [](Range run, uint64_t counts) {
+    return run.size() - int64_t(uint32_t(counts) + (counts >> 32));
+  };
+  const Range own = share(worker, count);
+  bool is_contested = worker.count > 1;
+  const auto may_begin = [&]() FASTLM_LAMBDA {
+    return !is_contested || unclaimed(own, __atomic_fetch_add(&worker.team->claims[worker.index].counts, 1,
+                                                              __ATOMIC_RELAXED)) > 0;
+  };
+  body(own, may_begin);
+  is_contested = false;
+  for (int distance = 1; distance < min(worker.count, most_neighbours + 1); ++distance) {
+    const int neighbour = (worker.index + distance) % worker.count;
+    const Range run = share({neighbour, worker.count}, count);
+    uint64_t* shared = &worker.team->claims[neighbour].counts;
+    while (true) {
+      uint64_t counts = __atomic_load_n(shared, __ATOMIC_RELAXED);
+      const int64_t half = (unclaimed(run, counts) + 1) / 2;
+      const int64_t end = run.end - (counts >> 32);
+      if (half <= 0) break;
+      if (__atomic_compare_exchange_n(shared, &counts, counts + (half << 32), false, __ATOMIC_RELAXED,
+                                      __ATOMIC_RELAXED))
+        body(Range{end - half, end}, may_begin);
+    }
+  }
+}
+
 // Hands out tasks of unequal cost, in order, to whichever worker is free.
 template <class Body>
 void for_tasks(const Worker& worker, int64_t count, Body body) {
@@ -76,7 +108,7 @@ void for_tasks(const Worker& worker, int64_t count, Body body) {
 }
 
 inline void barrier(const Worker& worker) {
-  if (worker.count > 1) worker.barrier->wait(worker.count);
+  if (worker.count > 1) worker.team->wait(worker.index, worker.count);
 }
 
 // Cuts scratch memory into arrays. Without memory it only measures, so a plan and a run share one layout.

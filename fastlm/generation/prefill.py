@@ -7,7 +7,7 @@ from torch import Tensor
 import fastlm
 from fastlm.generation.cache import page_table
 from fastlm.generation.queues import Queue
-from fastlm.generation.sequence import Job, Scoring
+from fastlm.generation.sequence import Job
 from fastlm.generation.shared_pages import SharedPages
 from fastlm.models import Transformer
 
@@ -68,8 +68,11 @@ class Prefiller:
             row[:count] = job.tokens[job.cached : job.cached + count]
         ends = np.array([job.cached + length for job in jobs], np.int32)
         table = page_table([job.pages[: pool.pages_for(ends.max())] for job in jobs])
-        hidden = self._model.cached_states(upload(ids), pool.layout(upload(table), upload(ends)))
-        self._score(jobs, counts, hidden)
+        layout = pool.layout(upload(table), upload(ends))
+        if any(job.reusable < job.cached + count for job, count in zip(jobs, counts, strict=True)):
+            self._score(jobs, counts, self._model.cached_states(upload(ids), layout))
+        else:
+            self._model.fill_cache(upload(ids), layout)
         for job, count in zip(jobs, counts, strict=True):
             job.cached += count
             self._pages.publish(job)
@@ -81,12 +84,10 @@ class Prefiller:
         parts = {}
         for index, (job, count) in enumerate(zip(jobs, counts, strict=True)):
             first = job.reusable - job.cached
-            if isinstance(job, Scoring) and first < count:
+            if first < count:
                 parts[job] = slice(len(rows), len(rows) + count - first)
                 rows += range(index * length + first, index * length + count)
                 targets += job.tokens[job.reusable + 1 : job.cached + count + 1]
-        if not parts:
-            return
         pairs = self._queue.upload(np.array([rows, targets], np.int64))
         losses = [
             fastlm.cross_entropy(self._model.head(hidden[row]).float(), target, reduction="none")

@@ -102,6 +102,15 @@ class Layer(nn.Module):
 
     def forward(self, hidden: Tensor, layout: Layout) -> Tensor:
         """[tokens, width] to the same."""
+        attended = self.attend(hidden, layout)
+        if self.training and (dropout_p := self.config.residual_dropout):
+            hidden = hidden + functional.dropout(self.output(attended), dropout_p)
+            return hidden + functional.dropout(self.down(self.up(hidden)), dropout_p)
+        hidden = self.output(attended, hidden)
+        return self.down(self.up(hidden), hidden)
+
+    def attend(self, hidden: Tensor, layout: Layout) -> Tensor:
+        """[tokens, heads * head size], before the output projection."""
         config = self.config
         tokens = hidden.shape[0]
         heads = self.qkv(hidden).view(layout.batch, tokens // layout.batch, -1, config.head_size)
@@ -111,9 +120,4 @@ class Layer(nn.Module):
             k = self.k_norm(k.transpose(1, 2)).transpose(1, 2)
         dropout_p = config.attention_dropout if self.training else 0.0
         attended = layout.attend(self.index, q, k, v, self.window, dropout_p)
-        attended = attended.transpose(1, 2).reshape(tokens, -1)
-        if self.training and config.residual_dropout:
-            hidden = hidden + functional.dropout(self.output(attended), config.residual_dropout)
-            return hidden + functional.dropout(self.down(self.up(hidden)), config.residual_dropout)
-        hidden = self.output(attended, hidden)
-        return self.down(self.up(hidden), hidden)
+        return attended.transpose(1, 2).reshape(tokens, -1)

@@ -2,6 +2,7 @@
 
 import math
 import os
+import typing
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -158,6 +159,24 @@ class Transformer(nn.Module):
 
     def hidden_states(self, ids: Tensor, positions: Tensor | None, layout: Layout) -> Tensor:
         """The input [tokens, width] of `head` for unchecked ids [tokens]. Rotary models need no positions."""
+        hidden = self._embed(ids, positions)
+        for layer in self.layers:
+            hidden = layer(hidden, layout)
+        return hidden
+
+    def cached_states(self, ids: Tensor, layout: CachedLayout) -> Tensor:
+        """`hidden_states` for ids [batch, length] that end at the layout's lengths."""
+        return self.hidden_states(ids.flatten(), self._cached_positions(ids, layout), layout)
+
+    def fill_cache(self, ids: Tensor, layout: CachedLayout) -> None:
+        """`cached_states`, as far as the last layer's keys and values."""
+        hidden = self._embed(ids.flatten(), self._cached_positions(ids, layout))
+        *layers, last = self.layers
+        for layer in layers:
+            hidden = layer(hidden, layout)
+        typing.cast(Layer, last).attend(hidden, layout)
+
+    def _embed(self, ids: Tensor, positions: Tensor | None) -> Tensor:
         table = self.head.operands()[0] if self.token_embedding is None else self.token_embedding
         hidden = embedding(ids, table)
         if self.position_embedding is not None:
@@ -165,17 +184,13 @@ class Transformer(nn.Module):
             hidden = hidden + embedding(positions, self.position_embedding)
         if self.training and self.config.embedding_dropout:
             hidden = functional.dropout(hidden, self.config.embedding_dropout)
-        for layer in self.layers:
-            hidden = layer(hidden, layout)
         return hidden
 
-    def cached_states(self, ids: Tensor, layout: CachedLayout) -> Tensor:
-        """`hidden_states` for ids [batch, length] that end at the layout's lengths."""
-        positions = None
-        if self.position_embedding is not None:
-            positions = layout.lengths[:, None] + torch.arange(-ids.shape[1], 0, device=ids.device)
-            positions = positions.clamp(0, self.config.context - 1).flatten()  # only padding is out of range
-        return self.hidden_states(ids.flatten(), positions, layout)
+    def _cached_positions(self, ids: Tensor, layout: CachedLayout) -> Tensor | None:
+        if self.position_embedding is None:
+            return None
+        positions = layout.lengths[:, None] + torch.arange(-ids.shape[1], 0, device=ids.device)
+        return positions.clamp(0, self.config.context - 1).flatten()  # only padding is out of range
 
     def _forward_dense(self, ids: Tensor, labels: Tensor | None) -> Output:
         batch, length = ids.shape

@@ -1,0 +1,1 @@
+"""The Generator beside other engines, each in a process of its own."""

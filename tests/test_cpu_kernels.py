@@ -176,11 +176,11 @@ def test_a_program_reads_new_values_and_checks_them():
     program = cpu.extension.Program()
     program.record(cpu.packed_rows, (cpu.pack_weight(weight, False), ids, out))
     ids.fill_(4)
-    program()
+    program(2)
     assert torch.equal(out, weight[4:])
     ids.fill_(5)
     with pytest.raises(ValueError, match=r"ids\[0\]"):
-        program()
+        program(2)
 
 
 def test_packed_weights_share_a_slab_that_goes_with_the_last():

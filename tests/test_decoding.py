@@ -1,4 +1,4 @@
-"""Speculation, log-probabilities and logits processors."""
+"""Speculation, the number of threads, log-probabilities and logits processors."""
 
 import pickle
 
@@ -8,6 +8,7 @@ import torch
 from fastlm import Generator
 from fastlm.generation.decoder import Decoder
 from fastlm.generation.drafts import Drafter
+from fastlm.generation.team_size import TeamSize
 from tests import generating
 from tests.generating import pool_of
 from tests.tiny_models import CONFIGS, greedy, prompts_of, tiny_model
@@ -75,6 +76,24 @@ def test_the_drafter_follows_the_longest_context_and_backs_off():
     assert drafter.draft(tokens, 5) == [4, 5, 6, 7, 8]
     assert drafter.length([*tokens, 99, 1, 2, 3]) == 0
     assert drafter.length([*tokens, 99, 1, 2, 3, 99]) == 3
+
+
+def test_a_starved_team_shrinks_to_its_fastest_size_and_grows_back():
+    team, now = TeamSize(), 0.0
+
+    def sizes(steps, seconds, worked_share):
+        nonlocal now
+        chosen = []
+        for _ in range(steps):
+            chosen.append(threads := team.choose(8, now))
+            now += seconds[threads]
+            team.note(threads, seconds[threads], seconds[threads] * worked_share, now)
+        return chosen
+
+    quiet = {8: 1, 4: 2, 2: 4, 1: 8}
+    assert sizes(9, quiet, 1) + sizes(1, {8: 50}, 0.1) + sizes(9, quiet, 1) == [8] * 19
+    assert sizes(300, {8: 100, 4: 40, 2: 8, 1: 16}, 0.4).count(2) > 250
+    assert sizes(600, quiet, 1)[-50:] == [8] * 50
 
 
 def test_log_probabilities_are_those_of_score(model):

@@ -62,9 +62,10 @@ class Program {
     tasks_.push_back(std::move(task));
   }
 
-  void run() {
+  void run(int threads) {
+    require(threads > 0, "threads must be at least 1");
     for (const auto& task : tasks_) task->check_again();
-    run_tasks(list_);
+    run_tasks(list_, threads);
   }
 
  private:

@@ -102,9 +102,9 @@ inline py::handle get_num_threads;  // torch's, set when the module loads
 inline constexpr double cycles_a_team = 16000;
 inline constexpr double cycles_a_thread = 1000;
 
-// The whole team or none: OpenMP ends and restarts its threads whenever a team's size changes.
-inline void run_tasks(std::span<Task* const> tasks) {
-  int available = 0;
+// The whole team or none: OpenMP ends and restarts its threads whenever a team's size changes. With
+// `available` 0, it is torch's.
+inline void run_tasks(std::span<Task* const> tasks, int available = 0) {
   int threads = 1;
   int64_t own_bytes = 0;
   int64_t shared_bytes = 0;

@@ -78,7 +78,7 @@ class Decoder:
         """Only where a row's result cannot depend on the rows beside it, so that drafts change no token."""
         if not (self._speculate and 0 < len(sequences) * LEAST_WIDTH <= SPECULATED_ROWS):
             return None
-        if not self._queue.is_invariant(backends.candidates(next(self._model.parameters()))):
+        if not self._queue.is_invariant(backends.candidates(self._pages.pool.keys[0])):
             return None
         if any(each.request.logits_processors for each in sequences):
             return None

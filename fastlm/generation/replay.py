@@ -16,9 +16,12 @@ from torch.overrides import TorchFunctionMode
 from fastlm import backends
 from fastlm.backends import cpu
 from fastlm.backends.contract import Declined
+from fastlm.generation.team_size import TeamSize
 
 # Recording costs about as much as this many replays save, and many batches are gone sooner.
 RUNS_BEFORE_RECORDING = 4
+
+Call = Callable[[int], Any]  # takes the number of threads
 
 ALLOCATORS = (torch.empty, torch.empty_like, Tensor.new_empty, Tensor.new_empty_strided)
 
@@ -32,13 +35,13 @@ class ReplayedStep:
     def __init__(self, step: Callable[[], Tensor]) -> None:
         self._step = step
         self._runs = 0
-        self._recording: tuple[list[Callable[[], Any]], Tensor] | None = None
+        self._team = TeamSize()
+        self._recording: tuple[list[Call], Tensor] | None = None
 
     def __call__(self) -> Tensor:
         if self._recording is not None:
             calls, result = self._recording
-            for call in calls:
-                call()
+            self._team.run(lambda threads: [call(threads) for call in calls])
             return result
         self._runs += 1
         if self._runs != RUNS_BEFORE_RECORDING + 1:
@@ -56,7 +59,7 @@ class _Recorder(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.calls: list[Callable[[], Any]] = []
+        self.calls: list[Call] = []
         self.is_complete = True
 
     def wrap(self, kernel: Callable[..., None]) -> Callable[..., None]:
@@ -78,10 +81,10 @@ class _Recorder(TorchFunctionMode):
         versions = _versions(inputs)
         result = call()
         if _versions(inputs) != versions:
-            self.calls.append(call)
+            self.calls.append(lambda _: call())
         elif function not in ALLOCATORS and _storages(_tensors(result)) - _storages(inputs):
             self.is_complete &= isinstance(result, Tensor)
-            self.calls.append(lambda: result.copy_(call()))
+            self.calls.append(lambda _: result.copy_(call()))
         return result
 
 

@@ -69,13 +69,14 @@ def test_a_text_that_repeats_takes_few_steps_and_ends_where_it_should(widths):
 
 
 def test_the_drafter_follows_the_longest_context_and_backs_off():
-    tokens = [1, 2, 3, 4, 5, 6, 7, 8, 9, 5, 6, 0, 5, 6, 0, 1, 2, 3]
+    tokens = [1, 2, 3, 4, 5, 6, 7, 8, 9, 5, 6, 0, 5, 6, 0, 1, 2, 3, 4]
     drafter = Drafter()
     assert drafter.length(tokens[:-1]) == 0
     assert drafter.length(tokens) == 3
-    assert drafter.draft(tokens, 5) == [4, 5, 6, 7, 8]
-    assert drafter.length([*tokens, 99, 1, 2, 3]) == 0
-    assert drafter.length([*tokens, 99, 1, 2, 3, 99]) == 3
+    assert drafter.draft(tokens, 5) == [5, 6, 7, 8, 9]
+    tokens += [99, 6, 7, 8, 9]
+    assert drafter.length(tokens) == 0, "the miss has doubled the streak that it takes"
+    assert drafter.length([*tokens, 5, 6]) == 7
 
 
 def test_a_starved_team_shrinks_to_its_fastest_size_and_grows_back():

@@ -77,7 +77,7 @@ inline py::object pack_weight(const Kernels& kernels, const Tensor& weight, bool
 inline void choose_table(const PackedWeight& plain, uint8_t* table) {
   const int64_t size = plain.panel_count() * plain.panel_size();
   std::array<int64_t, 256> counts = {};
-  for (int64_t index = 0; index < size; index += size >> 17 | 1)
+  for (int64_t index = 0; index < size; index += size >> 15 | 1)
     ++counts[static_cast<const uint16_t*>(plain.panels)[index] >> 8];
   std::array<uint8_t, 256> bytes;
   std::iota(bytes.begin(), bytes.end(), 0);

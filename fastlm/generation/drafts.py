@@ -1,6 +1,7 @@
 """Guesses a sequence's next tokens from the n-grams of its prompt and its output so far."""
 
 CONTEXTS = (6, 2)  # tokens before a guess; the longest context that has been seen decides
+SHORTEST_STREAK = 2
 LONGEST_STREAK = 16
 
 Gram = tuple[int, ...]
@@ -17,7 +18,7 @@ class Drafter:
         self._likeliest: dict[Gram, Gram] = {}  # by context: it and its commonest, then latest, next token
         self._counted = 0
         self._streak = 0
-        self._streak_needed = 1
+        self._streak_needed = SHORTEST_STREAK
         self._has_drafted = False
 
     def length(self, tokens: list[int]) -> int:
@@ -60,5 +61,7 @@ class Drafter:
         self._streak = self._streak + 1 if is_right else 0
         if self._has_drafted:
             needed = self._streak_needed
-            self._streak_needed = max(1, needed // 2) if is_right else min(2 * needed, LONGEST_STREAK)
+            self._streak_needed = (
+                max(SHORTEST_STREAK, needed // 2) if is_right else min(2 * needed, LONGEST_STREAK)
+            )
             self._has_drafted = False

@@ -1,4 +1,4 @@
-"""What only a real checkpoint shows: the gain from speculation, the time to a first token, and peak memory."""
+"""What only a real checkpoint shows: speculation's gain, the time to a first token, and peak memory."""
 
 import os
 import statistics

@@ -1,6 +1,9 @@
 // fastlm._cpu: the entry points of fastlm/backends/contract.py. Each checks its call, and launches the kernel
 // of the active instruction set. This file is compiled for the baseline alone.
 #include <string_view>
+#if defined(__GLIBC__)
+#include <malloc.h>
+#endif
 
 #include "cpu/checks.h"
 #include "cpu/instruction_sets.h"
@@ -22,6 +25,12 @@ void set_instruction_set(std::string_view name) {
       std::ranges::find_if(instruction_sets, [&](const auto& set) { return set.name == name; });
   require(found != instruction_sets.end(), "this CPU cannot run that instruction set");
   active = &*found;
+}
+
+void trim_heap() {
+#if defined(__GLIBC__)
+  malloc_trim(0);
+#endif
 }
 
 void attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& out, const Tensor& lse,
@@ -180,6 +189,7 @@ PYBIND11_MODULE(_cpu, module) {
   module.attr("INSTRUCTION_SETS") = py::tuple(names);
   module.def("get_instruction_set", [] { return active->name; });
   module.def("set_instruction_set", set_instruction_set);
+  module.def("trim_heap", trim_heap);
 
   module.def("attention", attention);
   module.def("attention_backward", attention_backward);

@@ -131,6 +131,7 @@ class _HugePages:
         with self._lock:
             slab = self._slab() if self._slab else None
             if slab is None or self._used + size > len(slab):
+                extension.trim_heap()  # the unpacked weights leave holes there, up to half their size in all
                 slab = mmap.mmap(-1, max(size, self.SLAB_BYTES), flags=mmap.MAP_PRIVATE)
                 with contextlib.suppress(AttributeError, OSError):  # a system without huge pages
                     slab.madvise(mmap.MADV_HUGEPAGE)

@@ -15,6 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import fastlm
 from bench.case import Case, Clock, Contender, Setting
 from fastlm.models import Config
+from fastlm.models.layers import Projection
 
 TOP_P = 0.9
 PROMPT_TOKENS = 16
@@ -92,7 +93,7 @@ class Models:
         with torch.device("meta"):
             model = fastlm.Transformer(Config.from_dict(self.theirs.config.to_dict()))
         model.load_state_dict(our_parameters(self.theirs.model), assign=True)
-        return fastlm.Generator(model, None)
+        return fastlm.Generator(model, None, reuse_prefixes=False, speculate=False)
 
     @functools.cached_property
     def static_options(self) -> dict[str, Any]:
@@ -105,6 +106,11 @@ class Models:
         config._compile_all_devices = True
         cache = StaticCache(config=self.theirs.config, max_cache_len=PROMPT_TOKENS + self.new_tokens)
         return {"past_key_values": cache, "compile_config": config}
+
+    def weight_bytes(self) -> int:
+        """As fastlm holds and reads them."""
+        modules = self.ours._engine.model.modules()
+        return sum(each.operands()[0].data.nbytes for each in modules if isinstance(each, Projection))
 
     def generate_ours(self, prompts: Tensor, count: int, sample: bool) -> list[list[int]]:
         options: dict[str, Any] = {"top_p": TOP_P} if sample else {"temperature": 0.0}
@@ -159,7 +165,7 @@ def decode_case(setting: Setting, name: str, shape: dict[str, Any], batch: int, 
         lambda: (torch.randint(shape["vocab_size"], (batch, PROMPT_TOKENS), device=setting.device),),
         contenders,
         setting.streaming,
-        lambda _: new_tokens * sum(parameter.nbytes for parameter in models.theirs.parameters()),
+        lambda _: new_tokens * models.weight_bytes(),
         clock=Clock.WALL,
         steps=new_tokens,
         input_sets=8,  # more than there are calls, so that no prompt is met again

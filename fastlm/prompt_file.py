@@ -30,6 +30,7 @@ def _entries(text: str, source: str, is_json: bool) -> Iterator[Entry]:
             continue
         try:
             fields = json.loads(line) if is_json else line
+            json.dumps(fields, allow_nan=False)  # it is copied to the result, which must be valid JSON
         except (ValueError, RecursionError) as error:
             reason = getattr(error, "msg", error)
             raise ValueError(

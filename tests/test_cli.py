@@ -145,6 +145,11 @@ def test_control_sequences_do_not_reach_the_terminal(run, monkeypatch):
             b'{"prompt": "a", "top_p": 2}',
             "line 1: top_p is 2",
         ),
+        (
+            ["generate", "--prompts", "-", "--format", "jsonl"],
+            b'{"prompt": "a", "id": NaN}',
+            "line 1: Out of range",
+        ),
         (["perplexity", "absent.txt"], b"", "absent.txt"),
         (["perplexity", "-"], b"", "0 tokens"),
         (["perplexity", "-"], b"one\ncaf\xe9s", "not UTF-8 (line 2"),

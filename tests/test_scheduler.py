@@ -3,9 +3,11 @@
 import itertools
 import random
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
 from fastlm import Generator
 from fastlm.generation.cache import PAGE_SIZE, PagePool
@@ -77,6 +79,37 @@ def test_prompts_beyond_the_budget_wait_and_one_that_cannot_fit_is_refused(model
         generator.score(prompts[3], [[5] * 10])
 
 
+def test_a_failed_step_reaches_only_the_call_that_caused_it(model, monkeypatch):
+    empty = PagePool._empty
+    monkeypatch.setattr(PagePool, "_empty", lambda pool, pages: empty(pool, pages if pages <= 3 else -1))
+    generator = Generator(model, max_batch_size=2)
+    stream = generator.stream(prompts_of(3, 3, 250), max_new_tokens=[1, 1, 5])
+    next(stream)
+    assert generator.generate([5], max_new_tokens=9).token_ids == greedy(model, [5], 9)
+    with pytest.raises(RuntimeError, match="negative dimension"):
+        list(stream)
+    with pytest.raises(RuntimeError, match="negative dimension"):
+        generator.score([5], prompts_of(250))
+    assert pool_of(generator).pages_in_use == 0
+
+
+def test_outgrown_storage_is_let_go():
+    generator = Generator(tiny_model())
+    generator.generate([5], max_new_tokens=9)
+    storage = weakref.ref(pool_of(generator).keys[0])
+    generator.score([5], prompts_of(250))
+    assert storage() is None
+
+
+def test_padding_never_reaches_a_prompt(model):
+    with torch.no_grad():
+        model.token_embedding[0] = torch.nan
+    prompts = prompts_of(9, 14)
+    assert tokens_of(Generator(model).generate(prompts, max_new_tokens=2)) == [
+        greedy(model, each, 2) for each in prompts
+    ]
+
+
 @pytest.mark.parametrize("length", [20, 64, 130])
 def test_a_common_prefix_is_computed_once(model, fed, length):
     prefix, *ends = prompts_of(length, 6, 6, 6, 6)
@@ -124,7 +157,14 @@ def test_the_index_finds_the_longest_prefix_and_only_after_the_same_tokens():
             assert stored[page][:end] == text[:end]
 
 
-WITH_LOCKS = ("Scheduler.run", "Scheduler._wait_or_step", "Engine.step")
+WITH_LOCKS = (
+    "Scheduler.run",
+    "Scheduler._wait_or_step",
+    "Engine.step",
+    "CudaQueue.capture",
+    "CudaQueue.active",
+    "_collector_paused",
+)
 
 
 def interrupt_after(lines):

@@ -68,7 +68,7 @@ def linear_case(setting: Setting, layer: Layer, rows: int) -> Case:
         draw,
         contenders,
         Limit.ARITHMETIC if many else setting.streaming,
-        lambda x, weight, *_: 2 * rows * weight.numel() if many else weight.nbytes,
+        lambda x, weight, packed, *_: 2 * rows * weight.numel() if many else packed.data.nbytes,
         gigabytes=2,
     )
 

@@ -60,6 +60,7 @@ class Decoder:
     def step(self, sequences: list[Sequence]) -> None:
         """Adds at least a token to each, or first collects a step that was queued for an earlier batch."""
         keys = self._pages.pool.keys
+        self._forget_old_storage()
         run = self._run
         drafts = self._drafts(sequences)
         if run and (drafts or run.sequences != sequences or run.captured.step.layout.keys is not keys):
@@ -96,7 +97,12 @@ class Decoder:
         drafts = [
             each.draft(sequence.tokens, width - 1) for each, sequence in zip(drafters, sequences, strict=True)
         ]
-        return [draft + [0] * (width - 1 - len(draft)) for draft in drafts] if any(drafts) else None
+        if not any(drafts):
+            return None
+        return [
+            draft + each.tokens[-1:] * (width - 1 - len(draft))
+            for draft, each in zip(drafts, sequences, strict=True)
+        ]
 
     def _load(self, sequences: list[Sequence], drafts: list[list[int]] | None) -> Run:
         self._pages.reserve(list(sequences))
@@ -114,10 +120,13 @@ class Decoder:
         captured.step.load(sequences, drafts)
         return Run(sequences, drafts, captured, steps)
 
+    def _forget_old_storage(self) -> None:
+        if any(each.step.layout.keys is not self._pages.pool.keys for each in self.steps.values()):
+            self.steps.clear()
+
     def _captured(self, shape: StepShape) -> CapturedStep:
         pool = self._pages.pool
-        if any(each.step.layout.keys is not pool.keys for each in self.steps.values()):
-            self.steps.clear()
+        self._forget_old_storage()
         key = (shape, backends.forced())
         captured = self.steps.pop(key, None)
         if captured is None:

@@ -214,6 +214,8 @@ class Generator:
         with contextlib.closing(scheduler.run(jobs)) as news:
             for job in news:
                 job.is_closed = job.is_done
+                if job.error is not None:
+                    raise job.error
         return [sum(job.logprobs, 0.0) for job in jobs]
 
     def _require_tokenizer(self, purpose: str) -> Tokenizer:

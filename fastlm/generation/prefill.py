@@ -63,9 +63,10 @@ class Prefiller:
     def _feed(self, jobs: list[Job], length: int) -> None:
         pool, upload = self._pages.pool, self._queue.upload
         counts = [min(length, job.unfed) for job in jobs]
-        ids = np.zeros((len(jobs), length), np.int64)
+        ids = np.empty((len(jobs), length), np.int64)
         for row, job, count in zip(ids, jobs, counts, strict=True):
             row[:count] = job.tokens[job.cached : job.cached + count]
+            row[count:] = row[count - 1]  # an unused token might hold NaN, which masking does not stop
         ends = np.array([job.cached + length for job in jobs], np.int32)
         table = page_table([job.pages[: pool.pages_for(ends.max())] for job in jobs])
         layout = pool.layout(upload(table), upload(ends))

@@ -108,11 +108,13 @@ class CudaQueue(Queue):
         graph = torch.cuda.CUDAGraph()
         with _capture_lock, _collector_paused():
             self._capture_stream.wait_stream(self._stream)
-            with torch.cuda.stream(self._capture_stream):
-                step()  # compiling kernels and setting up cuBLAS cannot happen under capture
-            with torch.cuda.graph(graph, stream=self._capture_stream, capture_error_mode="thread_local"):
-                result = step()
-            self._stream.wait_stream(self._capture_stream)
+            try:
+                with torch.cuda.stream(self._capture_stream):
+                    step()  # compiling kernels and setting up cuBLAS cannot happen under capture
+                with torch.cuda.graph(graph, stream=self._capture_stream, capture_error_mode="thread_local"):
+                    result = step()
+            finally:
+                self._stream.wait_stream(self._capture_stream)
 
         def replay() -> Tensor:
             graph.replay()

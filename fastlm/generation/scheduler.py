@@ -22,6 +22,7 @@ class Scheduler:
         self._batch_size = batch_size
         self._waiting: deque[deque[Job]] = deque()  # each call's jobs; the calls take turns
         self._running: list[Job] = []
+        self._has_failed = False
         self._lock = threading.Lock()
         self._turnstile = threading.Lock()
         # The thread that is changing the state. If it is set while the lock is free, that was cut short.
@@ -72,10 +73,23 @@ class Scheduler:
         with self._lock:
             if not news:
                 self._begin()
-                self._admit()
-                self.engine.step(self._running)
+                self._step()
                 self._retire()
                 self._worker = None
+
+    def _step(self) -> None:
+        """After a failure, such as a lack of memory, the jobs finish one by one: an error is then its own."""
+        self._has_failed &= bool(self._running)
+        if not self._has_failed:
+            self._admit()
+        jobs = self._running[:1] if self._has_failed else self._running
+        try:
+            self.engine.step(jobs)
+        except Exception as error:
+            if len(jobs) == 1:
+                jobs[0].error = error
+            self._has_failed = True
+            self._begin()
 
     def _begin(self) -> None:
         was_cut_short = self._worker is not None

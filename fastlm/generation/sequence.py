@@ -51,7 +51,7 @@ class Scoring(Job):
 
     @property
     def is_done(self) -> bool:
-        return self.is_closed or self.given + len(self.logprobs) == self.limit
+        return self.is_closed or self.error is not None or self.given + len(self.logprobs) == self.limit
 
     @property
     def reusable(self) -> int:

@@ -57,7 +57,8 @@ def test_a_whole_table_runs_at_tiny_sizes(table, tmp_path):
         for entry in row["contenders"].values():
             assert entry["ratio"] == pytest.approx(entry["seconds"] / ours["seconds"])
     served = {kernel for row in results["rows"] for kernel in row["contenders"][OURS]["kernels"]}
-    assert served >= {"cpu.attention", "cpu.norm", "cpu.softmax", "cpu.sample", "cpu.packed_linear"}
+    assert served >= {"cpu.attention", "cpu.norm", "cpu.softmax", "cpu.sample", "cpu.cross_entropy"}
+    assert ("cpu.packed_linear" in served) == (table != "sweep")
     assert "Limits, as torch's kernels reached them in this run" in run.stdout
 
 

@@ -84,6 +84,17 @@ void finish(const LinearCall& call, const float* sums, Range rows, int64_t panel
   });
 }
 
+// Asked for before the product, what `finish` touches arrives at no cost.
+template <class T>
+FASTLM_INLINE void prefetch_results(const LinearCall& call, Range rows, int64_t panel) {
+  const int64_t columns = call.options.gated ? panel_width / 2 : panel_width;
+  for (int64_t row = rows.begin; row < rows.end; ++row) {
+    prefetch_bytes(call.out.at<T>(row) + panel * columns, columns * sizeof(T));
+    if (call.options.residual)
+      prefetch_bytes(call.options.residual.at<T>(row) + panel * columns, columns * sizeof(T));
+  }
+}
+
 // The results of a slab of rows. The workers share its pairs of a panel and a tile of rows, panel by panel.
 template <class T, class Weight, class Left>
 void multiply_slab(const LinearCall& call, const Worker& worker, const Left* left, int64_t left_stride,
@@ -104,6 +115,8 @@ void multiply_slab(const LinearCall& call, const Worker& worker, const Left* lef
       const int64_t panel = pair / tiles;
       const int64_t first = pair % tiles * tile_rows;
       const int count = min<int64_t>(tile_rows, rows.size() - first);
+      const Range tile = {rows.begin + first, rows.begin + first + count};
+      prefetch_results<T>(call, tile, panel);
       Product<Left, Weight> product = {
           .left = left + first * left_stride,
           .left_stride = left_stride,
@@ -121,7 +134,7 @@ void multiply_slab(const LinearCall& call, const Worker& worker, const Left* lef
       } else {
         multiply(product, &prefetch);
       }
-      finish<T>(call, scratch.sums, {rows.begin + first, rows.begin + first + count}, panel);
+      finish<T>(call, scratch.sums, tile, panel);
     }
   });
 }

@@ -115,7 +115,7 @@ class Matmul {
   }
 
   // One of `parts` equal parts of a group's pieces.
-  void prefetch_pieces(int64_t column, Range run, int part, int parts) const {
+  FASTLM_INLINE void prefetch_pieces(int64_t column, Range run, int part, int parts) const {
     const bool by_rows = lies_by_rows(call_.b);
     const Range lines = share({part, parts}, by_rows ? panel_width : run.size());
     for (int64_t line = lines.begin; line < lines.end; ++line) {
@@ -166,7 +166,7 @@ class Matmul {
     }
   }
 
-  void prefetch_results(Range rows, int64_t column) const {
+  FASTLM_INLINE void prefetch_results(Range rows, int64_t column) const {
     const int bytes = size_of(call_.out.dtype);
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       prefetch_bytes(static_cast<char*>(call_.out.data) + (row * call_.out.stride[0] + column) * bytes,

@@ -24,7 +24,8 @@ inline constexpr int memory_streams = 8;
 inline constexpr int memory_streams = 1;
 #endif
 
-// Asks for memory to be brought into the second-level cache.
+// Asks for memory to be brought into the second-level cache. A function that does nothing else must be
+// inlined, or GCC finds that it has no effect and drops the call.
 FASTLM_INLINE void prefetch(const void* line) {
   __builtin_prefetch(line, 0, 2);
 }

@@ -29,8 +29,6 @@ class PagePool:
         self.dtype = model.dtype
         self.device = model.device
         self.page_size = page_size
-        self.keys: list[Tensor] = []
-        self.values: list[Tensor] = []
         self._storage = self._empty(0)
         page_bytes = 2 * config.layers * config.kv_heads * page_size * config.head_size * self.dtype.itemsize
         self.budget = budget_bytes // page_bytes

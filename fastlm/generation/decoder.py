@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from fastlm import backends
-from fastlm.generation.drafts import Drafter
 from fastlm.generation.queues import Queue, power_of_two
 from fastlm.generation.sequence import Sequence
 from fastlm.generation.shared_pages import SharedPages
@@ -40,9 +39,8 @@ class Run:
     drafts: list[list[int]]  # for each sequence, all of one length
     captured: CapturedStep
     steps_left: int
-    queued: deque[tuple[Download, Download | None]] = field(
-        default_factory=deque
-    )  # tokens, log-probabilities
+    # For each step, its tokens and perhaps their log-probabilities.
+    queued: deque[tuple[Download, Download | None]] = field(default_factory=deque)
 
 
 class Decoder:
@@ -83,20 +81,13 @@ class Decoder:
             return None
         if any(each.request.logits_processors for each in sequences):
             return None
-        drafters = [each.drafter or Drafter() for each in sequences]
-        lengths = []
-        for sequence, drafter in zip(sequences, drafters, strict=True):
-            sequence.drafter = drafter
-            lengths.append(drafter.length(sequence.tokens))
+        lengths = [each.drafter.length(each.tokens) for each in sequences]
         # At least half of the sequences must want drafts this long.
         wanted = sorted(lengths)[len(lengths) // 2] + 1
-        room = min(min(each.remaining, self._pages.room(each)) for each in sequences)
-        width = power_of_two(min(wanted, room, SPECULATED_ROWS // len(sequences)) + 1) // 2
+        width = power_of_two(min(wanted, self._room(sequences), SPECULATED_ROWS // len(sequences)) + 1) // 2
         if width < LEAST_WIDTH:
             return None
-        drafts = [
-            each.draft(sequence.tokens, width - 1) for each, sequence in zip(drafters, sequences, strict=True)
-        ]
+        drafts = [each.drafter.draft(each.tokens, width - 1) for each in sequences]
         if not any(drafts):
             return None
         return [
@@ -104,9 +95,13 @@ class Decoder:
             for draft, each in zip(drafts, sequences, strict=True)
         ]
 
+    def _room(self, sequences: list[Sequence]) -> int:
+        """The tokens that every one may still gain, within its limit and its pages."""
+        return min(min(each.remaining, self._pages.room(each)) for each in sequences)
+
     def _load(self, sequences: list[Sequence], drafts: list[list[int]] | None) -> Run:
         self._pages.reserve(list(sequences))
-        steps = min(min(each.remaining, self._pages.room(each)) for each in sequences)
+        steps = self._room(sequences)
         if drafts or any(each.request.logits_processors for each in sequences):
             steps = 1  # the host chooses what comes next
         drafts = drafts or [[] for _ in sequences]

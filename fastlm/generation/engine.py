@@ -4,6 +4,7 @@ import torch
 
 from fastlm.generation.cache import PagePool
 from fastlm.generation.decoder import Decoder
+from fastlm.generation.drafts import Drafter
 from fastlm.generation.prefill import Prefiller
 from fastlm.generation.queues import queue_for
 from fastlm.generation.sequence import Job, Sequence
@@ -35,7 +36,7 @@ class Engine:
         """Steps still queued may write after the job's cached tokens, but before any work of a next owner."""
         self._pages.release(job)
         if isinstance(job, Sequence):
-            job.drafter = None
+            job.drafter = Drafter()  # a call keeps its finished jobs, and need not keep their counts
 
     def reset(self, jobs: list[Job]) -> None:
         """After a step that was cut short: trusts nothing but the jobs' tokens."""

@@ -64,7 +64,7 @@ class Sequence(Job):
         super().__init__(name, request.prompt, given, min(given + request.max_new_tokens, context + 1))
         self.index = index
         self.request = request
-        self.drafter: Drafter | None = None
+        self.drafter = Drafter()
 
     @property
     def remaining(self) -> int:

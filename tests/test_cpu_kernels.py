@@ -119,10 +119,12 @@ def test_the_cut_is_exact_wherever_the_sample_guesses(isa, row):
 
 @pytest.mark.parametrize("dtype", [torch.float32, *HALVES], ids=str)
 @pytest.mark.parametrize("gated", [False, True])
-def test_a_weight_packed_on_one_set_serves_another(isa, dtype, gated):
+def test_a_packed_weight_is_the_same_on_every_set(isa, dtype, gated):
     weight = torch.randn(70, 45, dtype=dtype)
     with cpu.instruction_set("baseline"):
         packed = cpu.pack_weight(weight.T.contiguous().T, gated)
+    plain = cpu.extension.pack_weight(weight, gated, weight.new_empty)  # before any 12-bit coding
+    assert torch.equal(packed.view(torch.uint8), plain.view(torch.uint8))
     out = torch.empty(45, 35 if gated else 70, dtype=dtype)
     cpu.packed_linear(torch.eye(45, dtype=dtype), packed, out, LinearOptions(gated=gated))
     assert torch.equal(out, (weight[:35] * weight[35:]).T if gated else weight.T)

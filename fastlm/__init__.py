@@ -3,15 +3,18 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from fastlm import nn
 from fastlm.backends import backend
 from fastlm.ops.attention import attention, paged_attention, varlen_attention
-from fastlm.ops.cross_entropy import cross_entropy, linear_cross_entropy
+from fastlm.ops.cross_entropy import cross_entropy
 from fastlm.ops.gated_activation import gated_activation
 from fastlm.ops.linear import linear
+from fastlm.ops.linear_cross_entropy import linear_cross_entropy
 from fastlm.ops.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from fastlm.ops.rotary import rotary
 from fastlm.ops.sampling import sample, sampling_probs
 from fastlm.ops.softmax import log_softmax, softmax
+from fastlm.patching import patch, unpatch
 
 if TYPE_CHECKING:
     from fastlm.generation import Chunk, Completion, Generator, KVCache
@@ -35,12 +38,15 @@ __all__ = [
     "linear",
     "linear_cross_entropy",
     "log_softmax",
+    "nn",
     "paged_attention",
+    "patch",
     "rms_norm",
     "rotary",
     "sample",
     "sampling_probs",
     "softmax",
+    "unpatch",
     "varlen_attention",
 ]
 

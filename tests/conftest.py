@@ -22,6 +22,7 @@ MARKERS = (
     "emulated: runs the CUDA source on the CPU",
     "compiled: runs Triton's compiler with a stand-in driver",
     "hub: downloads a model",
+    "slow: left out of `make test`",
     "only(*names): the back ends or targets, by the start of their names, that the test is for",
 )
 
@@ -139,3 +140,9 @@ def target(request):
 @pytest.fixture(params=backends.KERNEL_DTYPES, ids=lambda dtype: str(dtype).removeprefix("torch."))
 def dtype(request):
     return request.param
+
+
+@pytest.fixture
+def x():
+    """The input of the functions in operations.py."""
+    return torch.randn(4, 8, generator=torch.Generator().manual_seed(0))

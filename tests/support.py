@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
+from bench import check
 from fastlm.validation import CASES
 from tests.triton_support.guards import GUARD, MARGIN
 
@@ -69,3 +70,12 @@ def guarded_outputs():
     for memory in memories:
         margins = torch.cat([memory[:MARGIN], memory[-MARGIN:]])
         assert (margins == torch.tensor(GUARD).to(memory.dtype)).all(), "a store fell outside an output"
+
+
+@contextlib.contextmanager
+def watch_kernels():
+    """Collects the names of the CPU kernels that run inside."""
+    names = set()
+    with check.watch_kernels() as served:
+        yield names
+    names.update(label.removeprefix("cpu.") for label in served)

@@ -1,5 +1,5 @@
-// activation(gate) * up, and its gradients. A thread owns a run of row pieces; bound by memory once the rows
-// outgrow the cache.
+// activation(gate), times up if there is one, and its gradients. A thread owns a run of row pieces; bound by
+// memory once the rows outgrow the cache.
 #include "cpu/elements.h"
 #include "cpu/functions.h"
 
@@ -22,23 +22,23 @@ void run(const GatedActivationCall& call, const Worker& worker) {
       const int64_t row = piece / pieces_a_row;
       const int64_t column = piece % pieces_a_row * piece_width;
       const T* gate = call.gate.at<const T>(row) + column;
-      const T* up = call.up.at<const T>(row) + column;
+      const T* up = call.up ? call.up.at<const T>(row) + column : nullptr;
       T* out = call.out.at<T>(row) + column;
       const int64_t count = min(piece_width, width - column);
       if (!call.grad_out) {
         for_vectors(count, [=](int64_t start, auto extent) FASTLM_LAMBDA {
-          store(out + start, activate(activation, load(gate + start, extent)) * load(up + start, extent),
-                extent);
+          const Floats activated = activate(activation, load(gate + start, extent));
+          store(out + start, up ? activated * load(up + start, extent) : activated, extent);
         });
         continue;
       }
       const T* grad_out = call.grad_out.at<const T>(row) + column;
-      T* grad_up = call.grad_up.at<T>(row) + column;
+      T* grad_up = up ? call.grad_up.at<T>(row) + column : nullptr;
       for_vectors(count, [=](int64_t start, auto extent) FASTLM_LAMBDA {
         const Activated activated = activate_with_slope(activation, load(gate + start, extent));
         const Floats grad = load(grad_out + start, extent);
-        store(out + start, grad * load(up + start, extent) * activated.slope, extent);
-        store(grad_up + start, grad * activated.value, extent);
+        store(out + start, (up ? grad * load(up + start, extent) : grad) * activated.slope, extent);
+        if (up) store(grad_up + start, grad * activated.value, extent);
       });
     }
   });

@@ -158,7 +158,7 @@ inline void check_rotary(const RotaryCall& call) {
 inline void check_gated_activation(const GatedActivationCall& call) {
   const Tensor& gate = call.gate;
   check_rows(gate);
-  require(is_like(call.up, gate) && is_like(call.out, gate), "up and out must be like gate");
+  require((!call.up || is_like(call.up, gate)) && is_like(call.out, gate), "up and out must be like gate");
 }
 
 inline void check_packed_dtype(const PackedWeight& weight, const Tensor& rows) {

@@ -150,7 +150,8 @@ void gated_activation_backward(const Rows& gate, const Rows& up, const Rows& gra
   GatedActivationCall call = {gate, up, grad_gate, {}, grad_out, grad_up};
   binding::read(activation, call.activation);
   check_gated_activation(call);
-  require(is_like(grad_out, gate) && is_like(grad_up, gate), "the gradients must be like gate");
+  require(is_like(grad_out, gate) && (up ? is_like(grad_up, gate) : !grad_up),
+          "the gradients must be like gate");
   advise_huge_pages(grad_gate);
   advise_huge_pages(grad_up);
   launch(kernels().gated_activation, call);

@@ -81,6 +81,15 @@ def _available(names: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(name for name in names if not missing(name))
 
 
+def serves(device_type: str) -> bool:
+    """Whether this machine has kernels for the device."""
+    return bool(_available(PREFERENCE.get(device_type, ())))
+
+
+# What torch.compiler.assume_constant_result does, without its second of importing the compiler.
+serves._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def forget_availability() -> None:
     """Makes the next call ask the back ends again whether they can run."""
     missing.cache_clear()

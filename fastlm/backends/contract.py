@@ -6,7 +6,7 @@ float16). "Rows" means [rows, width] with a last stride of 1, any row stride and
 that kind are contiguous. A "stack" is rows, or a contiguous [..., width] of 3 or 4 dimensions that stands for
 them. Other 4-D tensors have a last stride of 1 and any other strides, zero included, except `mask` and
 `bias`, whose strides are all free. A forward kernel that cannot serve a call raises `Declined` before it
-writes anything. A backward kernel serves every call.
+writes anything. A backward kernel serves every call that its forward kernel would.
 """
 
 from typing import Any, Protocol
@@ -41,8 +41,9 @@ class Kernels(Protocol):
     ) -> None:
         """Lk may be 0. `lse` is contiguous float32 [B,H,Lq], sinks included, -inf for a row with no score.
 
-        If `saved` is a list, the kernel appends what its own `attention_backward` needs. A GPU cannot raise
-        on a cached sequence whose length or page is out of range: it stays in bounds and yields NaN.
+        If `saved` is a list, the kernel appends a contiguous float32 [B,H,Lq,2], filled as its own
+        `attention_backward` needs it, and then anything that this can also do without. A GPU cannot raise on
+        a cached sequence whose length or page is out of range: it stays in bounds and yields NaN.
         """
 
     def attention_backward(
@@ -146,11 +147,17 @@ class Kernels(Protocol):
         (i, i + R), or (2i, 2i + 1) if interleaved, and copies the rest. `inverse` negates sin: that is the
         backward pass."""
 
-    def gated_activation(self, gate: Tensor, up: Tensor, out: Tensor, activation: int) -> None:
-        """Stacks: activation(gate) * up."""
+    def gated_activation(self, gate: Tensor, up: Tensor | None, out: Tensor, activation: int) -> None:
+        """Stacks: activation(gate) * up. Only the CPU back end is ever given no `up`, which stands for 1."""
 
     def gated_activation_backward(
-        self, gate: Tensor, up: Tensor, grad_out: Tensor, grad_gate: Tensor, grad_up: Tensor, activation: int
+        self,
+        gate: Tensor,
+        up: Tensor | None,
+        grad_out: Tensor,
+        grad_gate: Tensor,
+        grad_up: Tensor | None,
+        activation: int,
     ) -> None:
         """Stacks."""
 

@@ -1,23 +1,20 @@
 """Attention over a dense batch, over packed sequences and over a KV cache."""
 
-import math
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fastlm import backends
 from fastlm.ops import attention_checks as arguments
-from fastlm.ops import checks, dispatch
+from fastlm.ops import attention_passes as passes
+from fastlm.ops import checks, dispatch, library
 from fastlm.ops.attention_checks import Window
-from fastlm.ops.layout import contiguous, empty_heads, heads_inside, unit_stride
+from fastlm.ops.layout import empty_heads, lay_out_like, unit_stride
 from fastlm.options import AttentionOptions, CacheUpdate
 from fastlm.reference import attention as reference
 
 # The result is `out`, or `(out, lse)` if return_lse is set, which a plain annotation cannot say.
 Result = Any
-
-_PLAIN = {type(None), int, float}  # isinstance is slow to say that these are no tensors
 
 
 def attention(
@@ -74,7 +71,7 @@ def attention(
         *arguments.head_fields(q, batch, alibi_slopes, sinks),
         *arguments.dropout_fields(q, dropout_p),
     )
-    out, lse = _attend(q, k, v, options, return_lse)
+    out, lse = passes.attend(q, k, v, options, return_lse)
     return (out, lse) if return_lse else out
 
 
@@ -127,7 +124,7 @@ def varlen_attention(
         max_keys,
     )
     q, k, v = (tensor.unsqueeze(0).transpose(1, 2) for tensor in (q, k, v))
-    out, lse = _attend(q, k, v, options, return_lse)
+    out, lse = passes.attend(q, k, v, options, return_lse)
     out = out.transpose(1, 2).squeeze(0)
     return out if lse is None else (out, lse.squeeze(0))
 
@@ -183,17 +180,19 @@ def paged_attention(
         page_table=page_table,
     )
     update = arguments.cache_update(q, v_cache, k, v, cos, sin)
-    way = dispatch.route(q, k_cache, v_cache, page_table, lengths, k, v, cos, sin, alibi_slopes, sinks)
+    sources = (k, v, cos, sin, alibi_slopes, sinks)
+    way = dispatch.route(q, k_cache, v_cache, page_table, lengths, *sources)
     if way == dispatch.DIRECT:
         out, lse = _attend_to_cache(q, k_cache, v_cache, update, options, return_lse)
     elif way == dispatch.AUTOGRAD:
-        sources = (k, v, cos, sin, alibi_slopes, sinks)
         out, lse = _WithoutGradient.run(q, k_cache, v_cache, update, options, return_lse, *sources)
+    elif way == dispatch.TRACED and not dispatch.need_gradient(q, k_cache, v_cache, *sources):
+        out, lse = _registered(q, k_cache, v_cache, *(update or [None] * 4), options, return_lse)
     else:
-        dispatch.leave_kernels("attention", "it is traced, transformed or given a tensor subclass")
+        dispatch.leave_kernels("attention", "it is transformed, or given a tensor subclass")
         if update is not None:
             q = reference.cache_append(q, k_cache, v_cache, update, options)
-        out, lse = _reference(q, k_cache, v_cache, options, return_lse)
+        out, lse = passes.by_reference(q, k_cache, v_cache, options, return_lse)
     return (out, lse) if return_lse else out
 
 
@@ -221,13 +220,13 @@ def _attend_to_cache(
                     return out, None
             rotated = None if update.cos is None else empty_heads(q, q.shape[3])
             if backends.launch("cache_append", q, k_cache, v_cache, rotated, update, options):
-                return _forward(
-                    q if rotated is None else rotated, k_cache, v_cache, options, return_lse, None
+                return passes.forward(
+                    q if rotated is None else rotated, k_cache, v_cache, options, return_lse
                 )
-        q = _lay_out_like(q, reference.cache_append(q, k_cache, v_cache, update, options))
+        q = lay_out_like(q, reference.cache_append(q, k_cache, v_cache, update, options))
     if not filled:
-        return _reference(q, k_cache, v_cache, options, return_lse)
-    return _forward(unit_stride(q), unit_stride(k_cache), unit_stride(v_cache), options, return_lse, None)
+        return passes.by_reference(q, k_cache, v_cache, options, return_lse)
+    return passes.forward(q, k_cache, v_cache, options, return_lse)
 
 
 class _WithoutGradient(dispatch.Function):
@@ -239,116 +238,34 @@ class _WithoutGradient(dispatch.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> None:
-        raise RuntimeError("paged_attention has no gradient; train with attention or varlen_attention")
+        _refuse_gradient()
 
 
-def _attend(
-    q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, return_lse: bool
-) -> tuple[Tensor, Tensor | None]:
-    slopes = options.alibi_slopes
-    way = dispatch.route(q, k, v, options.mask, options.key_mask, options.bias, slopes, options.sinks)
-    if q.numel() and v.numel():
-        if way == dispatch.DIRECT:
-            return _forward(unit_stride(q), unit_stride(k), unit_stride(v), options, return_lse, None)
-        if way == dispatch.AUTOGRAD and slopes is not None and slopes.requires_grad:
-            dispatch.leave_kernels("attention", "alibi_slopes needs a gradient")
-        elif backward := dispatch.backward_kernel("attention_backward", way, q):
-            inputs = (unit_stride(q), unit_stride(k), unit_stride(v), options.bias, options.sinks)
-            out, lse = _Attention.run(*inputs, options, return_lse, backward)
-            return out, lse if return_lse else None
-    return _reference(q, k, v, options, return_lse)
+def _refuse_gradient(*call: Any) -> None:
+    raise RuntimeError("paged_attention has no gradient; train with attention or varlen_attention")
 
 
-def _reference(
-    q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, return_lse: bool
-) -> tuple[Tensor, Tensor | None]:
-    out, lse = reference.attention(q, k, v, options, return_lse)
-    return _lay_out_like(q, out), lse
+def _blank_cached(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
+    cos: Tensor | None,
+    sin: Tensor | None,
+    options: AttentionOptions,
+    return_lse: bool,
+) -> passes.Results:
+    return passes.blank(q, k_cache, v_cache, options, return_lse)
 
 
-def _lay_out_like(q: Tensor, out: Tensor) -> Tensor:
-    return out.transpose(1, 2).contiguous().transpose(1, 2) if heads_inside(q) else out.contiguous()
+def _attend_traced(*call: Any) -> passes.Results:
+    q, k_cache, v_cache, k, v, cos, sin, options, return_lse = call
+    update = None if k is None else CacheUpdate(k, v, cos, sin)
+    out, lse = _attend_to_cache(q, k_cache, v_cache, update, options, return_lse)
+    return lay_out_like(q, out), lse
 
 
-def _forward(
-    q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, return_lse: bool, saved: list[Any] | None
-) -> tuple[Tensor, Tensor | None]:
-    out = _output(q, v.shape[3], options)
-    lse = q.new_empty(q.shape[:3], dtype=torch.float32) if return_lse else None
-    if lse is not None and _may_leave_rows(q, options):
-        lse.fill_(-math.inf)
-    if backends.launch("attention", q, k, v, out, lse, options, saved):
-        return out, lse
-    arguments.check_cache_values(k, options, None)
-    return _reference(q, k, v, options, return_lse)
-
-
-def _may_leave_rows(q: Tensor, options: AttentionOptions) -> bool:
-    """A GPU's cu_seqlens are not checked, so there may be rows that no sequence owns and no kernel writes."""
-    return options.query_starts is not None and not q.is_cpu
-
-
-def _output(like: Tensor, size: int, options: AttentionOptions) -> Tensor:
-    out = empty_heads(like, size)
-    return out.zero_() if _may_leave_rows(like, options) else out
-
-
-class _Attention(dispatch.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        bias: Tensor | None,
-        sinks: Tensor | None,
-        options: AttentionOptions,
-        return_lse: bool,
-        backward: dispatch.Kernel,
-    ) -> tuple[Tensor, Tensor | None]:
-        saved: list[Any] = []
-        out, lse = _forward(q, k, v, options, return_lse or ctx.needs_input_grad[4], saved)
-        # Every tensor goes through save_for_backward, which notices later writes and serves checkpointing.
-        ctx.state = state = [q, k, v, out, lse, *options, *saved]
-        ctx.places = [
-            place for place, item in enumerate(state) if type(item) not in _PLAIN and isinstance(item, Tensor)
-        ]
-        ctx.save_for_backward(*[state[place] for place in ctx.places])
-        for place in ctx.places:
-            state[place] = None
-        ctx.kernel = backward if saved else None
-        ctx.set_materialize_grads(False)
-        return out, lse
-
-    @staticmethod
-    def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-        state = ctx.state.copy()
-        for place, tensor in zip(ctx.places, ctx.saved_tensors, strict=True):
-            state[place] = tensor
-        q, k, v, out, lse, *rest = state
-        fields = len(AttentionOptions._fields)
-        options = AttentionOptions(*rest[:fields])
-        if ctx.kernel is None or not dispatch.kernel_can_differentiate(grad_out, grad_lse):
-            found = dispatch.reference_gradients(
-                lambda q, k, v, bias, sinks: reference.attention(
-                    q, k, v, options._replace(bias=bias, sinks=sinks), grad_lse is not None
-                ),
-                (q, k, v, options.bias, options.sinks),
-                ctx.needs_input_grad,
-                (grad_out, grad_lse),
-            )
-            return *found, None, None, None
-
-        grad_out = torch.zeros_like(out) if grad_out is None else unit_stride(grad_out)
-        grad_lse = None if grad_lse is None else contiguous(grad_lse)
-        bias = options.bias
-        grad_bias = bias.new_empty(bias.shape) if bias is not None and ctx.needs_input_grad[3] else None
-        grads = (*[_output(tensor, tensor.shape[3], options) for tensor in (q, k, v)], grad_bias)
-        delta = q.new_empty(q.shape[:3], dtype=torch.float32)
-        ctx.kernel(q, k, v, out, grad_out, grad_lse, grads, delta, options, rest[fields:])
-        grad_sinks = None
-        if options.sinks is not None and ctx.needs_input_grad[4]:
-            # A sink is a key whose value is zero, so its score's gradient is -weight * delta.
-            weights = (options.sinks.unsqueeze(1) - lse).exp()
-            grad_sinks = torch.where(lse == -math.inf, 0, -weights * delta).sum((0, 2))
-        return *grads, grad_sinks, None, None, None
+_registered = library.define(
+    "paged_attention", _blank_cached, _attend_traced, _refuse_gradient, mutates=("k_cache", "v_cache")
+)

@@ -3,6 +3,9 @@
 A negated view (`is_neg`) holds the opposite of its values in memory, so each function resolves that too.
 """
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -28,17 +31,14 @@ def rows(tensor: Tensor) -> Tensor:
     return unit_stride(tensor if tensor.ndim == 2 else flat(tensor))
 
 
-def stack(tensor: Tensor) -> Tensor:
-    """`rows`, unless a kernel can take the tensor as it is: each view costs a microsecond or more."""
-    if 2 <= tensor.ndim <= 4 and tensor.is_contiguous() and not tensor.is_neg():
-        return tensor
-    return rows(tensor)
-
-
-def stacks(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
-    """`stack` of two tensors of one shape, which keep one shape."""
-    first, second = stack(first), stack(second)
-    return (first, second) if first.ndim == second.ndim else (rows(first), rows(second))
+def stacks(*tensors: Tensor | None) -> Sequence[Any]:
+    """Tensors of one shape as `rows`, unless a kernel can take them as they are: views cost time."""
+    for tensor in tensors:
+        if tensor is not None and not (
+            2 <= tensor.ndim <= 4 and tensor.is_contiguous() and not tensor.is_neg()
+        ):
+            return [None if tensor is None else rows(tensor) for tensor in tensors]
+    return tensors
 
 
 def empty_rows(like: Tensor) -> Tensor:
@@ -49,7 +49,7 @@ def empty_rows(like: Tensor) -> Tensor:
 
 
 def shaped_like(result: Tensor, tensor: Tensor) -> Tensor:
-    """Undoes `rows` or `stack`."""
+    """Undoes `rows`."""
     return result if result.ndim == tensor.ndim else result.view_as(tensor)
 
 
@@ -68,3 +68,8 @@ def empty_heads(like: Tensor, size: int) -> Tensor:
         strides = (length * heads * size, size, heads * size, 1)
         return like.new_empty_strided((batch, heads, length, size), strides)
     return like.new_empty(batch, heads, length, size)
+
+
+def lay_out_like(like: Tensor, heads: Tensor) -> Tensor:
+    """A result of the reference, in the strides of `empty_heads`."""
+    return heads.transpose(1, 2).contiguous().transpose(1, 2) if heads_inside(like) else heads.contiguous()

@@ -9,10 +9,9 @@ from torch.nn import functional
 from fastlm import backends
 from fastlm.ops import checks, dispatch, matmul
 from fastlm.ops import norm as norms
-from fastlm.ops.gated_activation import gated_activation
+from fastlm.ops.gated_activation import activate, gated_activation
 from fastlm.ops.layout import contiguous, rows, unit_stride
 from fastlm.options import LinearOptions, NormOptions
-from fastlm.reference.gated_activation import activate
 
 # Beyond this many rows a product is bound by arithmetic, and fusing gains nothing.
 _FEW_ROWS = 16
@@ -35,12 +34,12 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     Example:
         y = fastlm.linear(torch.randn(1, 768), torch.randn(3072, 768))
     """
-    if isinstance(x, Tensor) and x.is_cpu and _are_plain(x, weight, bias):
+    if isinstance(x, Tensor) and x.is_cpu and are_plain(x, weight, bias):
         return matmul.linear(x, weight, bias)
     return fused_linear(x, weight, bias)
 
 
-def _are_plain(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+def are_plain(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     """A quick yes for the usual call on the CPU. Whatever it turns down gets the full checks."""
     if not (isinstance(weight, Tensor) and weight.is_cpu and weight.dtype is x.dtype in checks.FLOATING):
         return False
@@ -175,7 +174,7 @@ def pack(weight: Tensor, gated: bool = False) -> PackedWeight | Tensor:
     checks.check_kind("weight", weight, checks.FLOATING)
     if weight.ndim != 2 or (gated and weight.shape[0] % 2):
         raise checks.shape_error("weight", weight, "[2 * out, in]" if gated else "[out, in]")
-    if weight.numel() and dispatch.route(weight) != dispatch.REFERENCE:
+    if weight.numel() and dispatch.route(weight) < dispatch.TRACED:
         for name in backends.candidates(weight):
             if pack_weight := getattr(backends.load(name), "pack_weight", None):
                 data = pack_weight(weight.detach().resolve_neg(), bool(gated))

@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fastlm import backends
-from fastlm.ops import dispatch
+from fastlm.ops import dispatch, library
 from fastlm.ops.layout import contiguous, flat
 
 # Up to so many multiply-adds, an autograd Function costs more than our product saves.
@@ -27,14 +27,25 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if way == dispatch.AUTOGRAD and not (backends.candidates(x) and (work > _TINY or backends.forced())):
         return _torch_linear(x, weight, bias)
     rows = x if x.ndim == 2 else flat(x)
-    y = matmul(rows, weight, bias) if way == dispatch.DIRECT else _Linear.run(rows, weight, bias)
+    if way == dispatch.DIRECT:
+        y = matmul(rows, weight, bias)
+    else:
+        y = (
+            _Linear.run(rows, weight, bias, matmul)
+            if way == dispatch.AUTOGRAD
+            else _registered(rows, weight, bias)
+        )
     return y if x.ndim == 2 else y.view(*x.shape[:-1], weight.shape[0])
+
+
+def _blank(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return x.new_empty(x.shape[0], weight.shape[0])
 
 
 def matmul(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     """a @ b.T + bias for matrices that are not empty, outside autograd."""
     if a.is_cpu:
-        out = a.new_empty(a.shape[0], b.shape[0])
+        out = _blank(a, b, bias)
         if _launch(a, b, None if bias is None else contiguous(bias), out, False):
             return out
     return _torch_linear(a, b, bias)
@@ -69,17 +80,33 @@ def _operand(matrix: Tensor) -> Tensor:
 
 class _Linear(dispatch.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        needs_x, needs_weight, _ = ctx.needs_input_grad
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, kernel: dispatch.Kernel | None
+    ) -> Tensor:
+        needs_x, needs_weight, _, _ = ctx.needs_input_grad
         ctx.save_for_backward(x if needs_weight else None, weight if needs_x else None)
-        return matmul(x, weight, bias)
+        ctx.by_columns = weight.stride(1) != 1
+        return (kernel or _registered)(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        multiply = matmul if dispatch.kernel_can_differentiate(grad) else _torch_linear
+        multiply = _PRODUCTS[dispatch.backward_route(grad, x, weight)]
+        grad_weight = None
+        if x is not None:
+            # In the weight's own layout, or autograd would copy it into that.
+            grad_weight = multiply(x.T, grad.T, None).T if ctx.by_columns else multiply(grad.T, x.T, None)
         return (
-            None if weight is None else multiply(grad, weight.T),
-            None if x is None else multiply(grad.T, x.T),
+            None if weight is None else multiply(grad, weight.T, None),
+            grad_weight,
             grad.sum(0) if ctx.needs_input_grad[2] else None,
+            None,
         )
+
+
+_registered = library.define("linear", _blank, matmul, lambda *call: _Linear.run(*call, None))
+_PRODUCTS: dict[int, dispatch.Kernel] = {
+    dispatch.DIRECT: matmul,
+    dispatch.TRACED: _registered,
+    dispatch.REFERENCE: _torch_linear,
+}

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from fastlm.backends import launch
-from fastlm.ops import checks, dispatch
-from fastlm.ops.layout import empty_rows, shaped_like, stack, stacks
+from fastlm.ops import checks, dispatch, library
+from fastlm.ops.layout import contiguous, empty_rows, stacks
 from fastlm.options import NormOptions
 from fastlm.reference import norm as reference
 
@@ -71,9 +71,9 @@ def checked_options(
 ) -> NormOptions:
     shape = (checks.check_rows("x", x),)
     if weight is not None:
-        weight = _companion("weight", weight, x, shape).resolve_neg().contiguous()
+        weight = contiguous(_companion("weight", weight, x, shape))
     if bias is not None:
-        bias = _companion("bias", bias, x, shape).resolve_neg().contiguous()
+        bias = contiguous(_companion("bias", bias, x, shape))
     if type(eps) is not float or not 0 <= eps < math.inf:
         eps = checks.number("eps", eps, checks.NOT_NEGATIVE)
     return NormOptions(weight, bias, eps, center)
@@ -94,23 +94,57 @@ def norm(x: Tensor, residual: Tensor | None, options: NormOptions) -> tuple[Tens
     if not x.numel():
         return reference.norm(x, residual, options)
     if way == dispatch.DIRECT:
-        xs, residuals = (stack(x), None) if residual is None else stacks(x, residual)
-        out, total = _forward(xs, residuals, options)
+        out, total = _forward(x, residual, options)
+    elif way == dispatch.TRACED:
+        out, total = _registered(x, residual, options)
     elif backward := dispatch.backward_kernel("norm_backward", way, x):
-        xs, residuals = (stack(x), None) if residual is None else stacks(x, residual)
-        out, total = _Norm.run(xs, residuals, options.weight, options.bias, options, backward)
+        out, total = _Norm.run(x, residual, options.weight, options.bias, options, backward)
     else:
         return reference.norm(x, residual, options)
-    return shaped_like(out, x), x if total is None else shaped_like(total, x)
+    return out, x if total is None else total
+
+
+def _blank(x: Tensor, residual: Tensor | None, options: NormOptions) -> tuple[Tensor, Tensor | None]:
+    return empty_rows(x), None if residual is None else empty_rows(residual)
 
 
 def _forward(x: Tensor, residual: Tensor | None, options: NormOptions) -> tuple[Tensor, Tensor | None]:
-    out = empty_rows(x)
-    total = None if residual is None else empty_rows(residual)
-    if launch("norm", x, residual, out, total, options):
+    out, total = _blank(x, residual, options)
+    if launch("norm", *stacks(x, residual, out, total), options):
         return out, total
     out, total = reference.norm(x, residual, options)
-    return out, None if residual is None else total
+    return out.contiguous(), None if residual is None else total.contiguous()
+
+
+def _blank_gradients(
+    total: Tensor,
+    grad_out: Tensor,
+    grad_total: Tensor | None,
+    options: NormOptions,
+    needs_weight: bool,
+    needs_bias: bool,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    weight, bias, _, _ = options
+    return (
+        empty_rows(total),
+        torch.empty_like(weight) if needs_weight and weight is not None else None,
+        torch.empty_like(bias) if needs_bias and bias is not None else None,
+    )
+
+
+def _fill_gradients(kernel: dispatch.Kernel, grads: Any, *call: Any) -> None:
+    total, grad_out, grad_total, options, _, _ = call
+    kernel(*stacks(total, grad_out, grad_total, grads[0]), grads[1], grads[2], options)
+
+
+def _reference_gradients(*call: Any) -> list[Tensor | None]:
+    total, grad_out, grad_total, options, *needed = call
+    return dispatch.reference_gradients(
+        lambda total, weight, bias: reference.norm(total, None, options._replace(weight=weight, bias=bias)),
+        (total, options.weight, options.bias),
+        (True, *needed),
+        (grad_out.to(total.dtype), grad_total),
+    )
 
 
 class _Norm(dispatch.Function):
@@ -122,9 +156,9 @@ class _Norm(dispatch.Function):
         weight: Tensor | None,
         bias: Tensor | None,
         options: NormOptions,
-        backward: dispatch.Kernel,
+        backward: dispatch.Kernel | None,
     ) -> tuple[Tensor, Tensor | None]:
-        out, total = _forward(x, residual, options)
+        out, total = (_forward if backward else _registered)(x, residual, options)
         ctx.save_for_backward(x if total is None else total, weight, bias)
         ctx.set_materialize_grads(False)
         ctx.call = (options.eps, options.center, x.dtype, backward)
@@ -133,25 +167,23 @@ class _Norm(dispatch.Function):
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor | None, grad_total: Tensor | None) -> tuple[Tensor | None, ...]:
         total, weight, bias = ctx.saved_tensors
-        eps, center, dtype, backward = ctx.call
+        eps, center, dtype, kernel = ctx.call
         needs_x, needs_residual, needs_weight, needs_bias = ctx.needs_input_grad[:4]
         if grad_out is None:
             grad_input, grad_weight, grad_bias = grad_total, None, None
-        elif dispatch.kernel_can_differentiate(grad_out, grad_total):
-            grad_input = empty_rows(total)
-            grad_weight = torch.empty_like(weight) if needs_weight else None
-            grad_bias = torch.empty_like(bias) if needs_bias else None
-            grad_total = None if grad_total is None else stack(grad_total)
-            options = NormOptions(weight, bias, eps, center)
-            backward(total, stack(grad_out), grad_total, grad_input, grad_weight, grad_bias, options)
         else:
-            grad_input, grad_weight, grad_bias = dispatch.reference_gradients(
-                lambda total, weight, bias: reference.norm(
-                    total, None, NormOptions(weight, bias, eps, center)
-                ),
-                (total, weight, bias),
-                (needs_x or needs_residual, needs_weight, needs_bias),
-                (grad_out.to(total.dtype), grad_total),
+            options = NormOptions(weight, bias, eps, center)
+            grad_input, grad_weight, grad_bias = _backward(
+                kernel, total, grad_out, grad_total, options, needs_weight, needs_bias
             )
         grad_x = grad_input.to(dtype) if needs_x and grad_input is not None else None
         return grad_x, grad_input if needs_residual else None, grad_weight, grad_bias, None, None
+
+
+_registered = library.define(
+    "norm",
+    _blank,
+    _forward,
+    lambda x, residual, options: _Norm.run(x, residual, options.weight, options.bias, options, None),
+)
+_backward = library.define_backward("norm_backward", _blank_gradients, _fill_gradients, _reference_gradients)

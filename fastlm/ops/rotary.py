@@ -5,8 +5,8 @@ from typing import Any
 from torch import Tensor
 
 from fastlm import backends
-from fastlm.ops import checks, dispatch
-from fastlm.ops.layout import contiguous, empty_heads, unit_stride
+from fastlm.ops import checks, dispatch, library
+from fastlm.ops.layout import contiguous, empty_heads, lay_out_like, unit_stride
 from fastlm.reference import rotary as reference
 from fastlm.reference.precision import accumulator
 
@@ -39,35 +39,60 @@ def rotary(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) ->
     way = dispatch.route(x, cos, sin)
     if x.numel() and cos.numel():
         if way == dispatch.DIRECT:
-            out = empty_heads(x, size)
-            if backends.launch("rotary", unit_stride(x), cos, sin, out, interleaved, False):
-                return out
-        elif way == dispatch.AUTOGRAD and (cos.requires_grad or sin.requires_grad):
+            return _forward(x, cos, sin, interleaved, False)
+        if dispatch.need_gradient(cos, sin):
             dispatch.leave_kernels("rotary", "cos or sin needs a gradient")
+        elif way == dispatch.TRACED:
+            return _registered(x, cos, sin, interleaved, False)
         elif kernel := dispatch.backward_kernel("rotary", way, x):
-            return _Rotary.run(x, cos, sin, interleaved, kernel)
+            return _Rotary.run(x, cos, sin, interleaved, False, kernel)
     return reference.rotary(x, cos, sin, interleaved)
+
+
+def _blank(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, inverse: bool) -> Tensor:
+    return empty_heads(x, x.shape[3])
+
+
+def _forward(
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    interleaved: bool,
+    inverse: bool,
+    kernel: dispatch.Kernel | None = None,
+) -> Tensor:
+    kernel = kernel or backends.find("rotary", x)
+    if kernel is None:
+        return lay_out_like(x, reference.rotary(x, cos, -sin if inverse else sin, interleaved))
+    out = empty_heads(x, x.shape[3])
+    kernel(unit_stride(x), cos, sin, out, interleaved, inverse)
+    return out
 
 
 class _Rotary(dispatch.Function):
     """The gradient of a rotation is the opposite rotation, so one kernel serves both passes."""
 
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, kernel: dispatch.Kernel
-    ) -> Tensor:
+    def forward(ctx: Any, *call: Any) -> Tensor:
+        _, cos, sin, interleaved, inverse, kernel = call
         ctx.save_for_backward(cos, sin)
-        ctx.call = (interleaved, kernel)
-        out = empty_heads(x, x.shape[3])
-        kernel(unit_stride(x), cos, sin, out, interleaved, False)
-        return out
+        ctx.call = (interleaved, not inverse, kernel)
+        return _forward(*call) if kernel else _registered(*call[:-1])
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+        if any(ctx.needs_input_grad[1:]):
+            raise RuntimeError("rotary was traced with a fixed cos and sin, and now they need a gradient")
         cos, sin = ctx.saved_tensors
-        interleaved, kernel = ctx.call
-        if not dispatch.kernel_can_differentiate(grad_out):
-            return reference.rotary(grad_out, cos, -sin, interleaved), None, None, None, None
-        grad_x = empty_heads(grad_out, grad_out.shape[3])
-        kernel(unit_stride(grad_out), cos, sin, grad_x, interleaved, True)
-        return grad_x, None, None, None, None
+        interleaved, inverse, kernel = ctx.call
+        way = dispatch.backward_route(grad_out)
+        if way == dispatch.DIRECT:
+            grad = _forward(grad_out, cos, sin, interleaved, inverse, kernel)
+        elif way == dispatch.TRACED:
+            grad = _registered(grad_out, cos, sin, interleaved, inverse)
+        else:
+            grad = reference.rotary(grad_out, cos, -sin if inverse else sin, interleaved)
+        return grad, None, None, None, None, None
+
+
+_registered = library.define("rotary", _blank, _forward, lambda *call: _Rotary.run(*call, None))

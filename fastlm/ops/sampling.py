@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fastlm.backends import launch
-from fastlm.ops import checks, dispatch
+from fastlm.ops import checks, dispatch, library
 from fastlm.ops.layout import contiguous, flat, shaped_like, unit_stride
 from fastlm.options import SamplingOptions
 from fastlm.reference import sampling as reference
@@ -74,11 +74,10 @@ def sampling_probs(
     """
     options = SamplingOptions(*_filters(logits, temperature, top_k, top_p, min_p))
     matrix = flat(logits)
-    probs = torch.empty_like(matrix, dtype=torch.float32, memory_format=torch.contiguous_format)
-    if not _launch(
-        "sampling_probs", dispatch.route(logits, *options) == dispatch.DIRECT, matrix, probs, options
-    ):
-        probs = reference.sampling_probs(matrix, options)
+    way = dispatch.route(logits, *options)
+    if way == dispatch.TRACED and dispatch.need_gradient(logits):
+        way = dispatch.REFERENCE
+    probs = _registered_probs(matrix, options) if way == dispatch.TRACED else _probs(matrix, options, way)
     if dispatch.can_read(probs) and True in (bad := probs[:, 0].isnan().tolist()):
         raise _bad_row(bad.index(True))
     return shaped_like(probs, logits)
@@ -86,10 +85,34 @@ def sampling_probs(
 
 def sample_unchecked(logits: Tensor, options: SamplingOptions) -> Tensor:
     """`sample` for logits [rows,V], with no check and no wait for the host: a bad row gives -1."""
-    tokens = logits.new_empty(logits.shape[0], dtype=torch.int64)
-    if _launch("sample", dispatch.route(logits, *options) != dispatch.REFERENCE, logits, tokens, options):
+    way = dispatch.route(logits, *options)
+    return _registered_sample(logits, options) if way == dispatch.TRACED else _sample(logits, options, way)
+
+
+def _blank_tokens(logits: Tensor, options: SamplingOptions) -> Tensor:
+    return logits.new_empty(logits.shape[0], dtype=torch.int64)
+
+
+def _sample(logits: Tensor, options: SamplingOptions, way: int = dispatch.DIRECT) -> Tensor:
+    tokens = _blank_tokens(logits, options)
+    if _launch("sample", way != dispatch.REFERENCE, logits, tokens, options):
         return tokens
     return reference.sample(logits, options)
+
+
+def _blank_probs(logits: Tensor, options: SamplingOptions) -> Tensor:
+    return torch.empty_like(logits, dtype=torch.float32, memory_format=torch.contiguous_format)
+
+
+def _probs(logits: Tensor, options: SamplingOptions, way: int = dispatch.DIRECT) -> Tensor:
+    probs = _blank_probs(logits, options)
+    if _launch("sampling_probs", way == dispatch.DIRECT, logits, probs, options):
+        return probs
+    return reference.sampling_probs(logits, options).contiguous()
+
+
+_registered_sample = library.define("sample", _blank_tokens, _sample)
+_registered_probs = library.define("sampling_probs", _blank_probs, _probs, reference.sampling_probs)
 
 
 def random_seeds(count: int, device: torch.device) -> Tensor:
@@ -102,7 +125,9 @@ def _launch(kernel: str, plain: bool, logits: Tensor, result: Tensor, options: S
         return False
     if plain and logits.shape[1] <= _WIDEST_KERNEL_ROW:
         return launch(kernel, unit_stride(logits), result, options)
-    dispatch.leave_kernels(kernel, "it needs a gradient, is traced or has more than 2**22 logits in a row")
+    dispatch.leave_kernels(
+        kernel, "it needs a gradient, is transformed or has more than 2**22 logits in a row"
+    )
     return False
 
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from fastlm.backends import launch
-from fastlm.ops import checks, dispatch
-from fastlm.ops.layout import contiguous, empty_rows, rows, shaped_like, stack
+from fastlm.ops import checks, dispatch, library
+from fastlm.ops.layout import contiguous, empty_rows, stacks
 from fastlm.reference import softmax as reference
 from fastlm.reference.precision import accumulator
 
@@ -51,17 +51,14 @@ def _softmax(x: Tensor, dim: int, temperature: float | Tensor, log: bool) -> Ten
     else:
         temperature = checks.number("temperature", temperature, checks.POSITIVE)
     way = dispatch.route(x, temperature)
-    if not x.numel():
-        return reference.softmax(x, temperature, log)
-    backward = None
-    if way != dispatch.DIRECT and not (backward := dispatch.backward_kernel("softmax_backward", way, x)):
-        return reference.softmax(x, temperature, log)
-    if isinstance(temperature, float):
-        xs = stack(x)
-    else:
-        xs, temperature = rows(x), contiguous(temperature.flatten())
-    out = _Softmax.run(xs, temperature, log, backward) if backward else _forward(xs, temperature, log)
-    return shaped_like(out, x)
+    if x.numel():
+        if way == dispatch.DIRECT:
+            return _forward(x, temperature, log)
+        if way == dispatch.TRACED:
+            return _registered(x, temperature, log)
+        if backward := dispatch.backward_kernel("softmax_backward", way, x):
+            return _Softmax.run(x, temperature, log, backward)
+    return reference.softmax(x, temperature, log)
 
 
 def _row_temperatures(temperature: Tensor, x: Tensor) -> Tensor:
@@ -74,18 +71,37 @@ def _row_temperatures(temperature: Tensor, x: Tensor) -> Tensor:
     return temperature
 
 
+def _for_kernel(temperature: float | Tensor) -> float | Tensor:
+    return temperature if isinstance(temperature, float) else contiguous(temperature.flatten())
+
+
+def _blank(x: Tensor, temperature: float | Tensor, log: bool) -> Tensor:
+    return empty_rows(x)
+
+
 def _forward(x: Tensor, temperature: float | Tensor, log: bool) -> Tensor:
     out = empty_rows(x)
-    return out if launch("softmax", x, out, temperature, log) else reference.softmax(x, temperature, log)
+    if launch("softmax", *stacks(x, out), _for_kernel(temperature), log):
+        return out
+    return reference.softmax(x, temperature, log).contiguous()
+
+
+def _blank_gradients(out: Tensor, grad_out: Tensor, temperature: float | Tensor, log: bool) -> tuple[Tensor]:
+    return (empty_rows(out),)
+
+
+def _fill_gradients(kernel: dispatch.Kernel, grads: tuple[Tensor], *call: Any) -> None:
+    out, grad_out, temperature, log = call
+    kernel(*stacks(out, grad_out, *grads), _for_kernel(temperature), log)
 
 
 class _Softmax(dispatch.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, temperature: float | Tensor, log: bool, backward: dispatch.Kernel
+        ctx: Any, x: Tensor, temperature: float | Tensor, log: bool, backward: dispatch.Kernel | None
     ) -> Tensor:
-        out = _forward(x, temperature, log)
-        per_row = isinstance(temperature, Tensor)
+        out = (_forward if backward else _registered)(x, temperature, log)
+        per_row = not isinstance(temperature, float)
         ctx.save_for_backward(out, temperature if per_row else None, x if ctx.needs_input_grad[1] else None)
         ctx.call = (None if per_row else temperature, log, backward)
         return out
@@ -93,12 +109,14 @@ class _Softmax(dispatch.Function):
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         out, per_row, x = ctx.saved_tensors
-        number, log, backward = ctx.call
+        number, log, kernel = ctx.call
         temperature = number if per_row is None else per_row
-        if dispatch.kernel_can_differentiate(grad_out):
-            grad_x = empty_rows(out)
-            backward(out, stack(grad_out), grad_x, temperature, log)
-        else:
-            grad_x = reference.softmax_backward(out, grad_out, temperature, log)
+        (grad_x,) = _backward(kernel, out, grad_out, temperature, log)
         grad_temperature = None if x is None else reference.temperature_gradient(x, grad_x, temperature)
         return grad_x, grad_temperature, None, None
+
+
+_registered = library.define("softmax", _blank, _forward, lambda *call: _Softmax.run(*call, None))
+_backward = library.define_backward(
+    "softmax_backward", _blank_gradients, _fill_gradients, lambda *call: [reference.softmax_backward(*call)]
+)

@@ -18,5 +18,6 @@ def activate(x: Tensor, activation: int) -> Tensor:
     return functional.gelu(x, approximate="tanh" if name == "gelu_tanh" else "none")
 
 
-def gated_activation(gate: Tensor, up: Tensor, activation: int) -> Tensor:
-    return (activate(widen(gate), activation) * widen(up)).to(gate.dtype)
+def gated_activation(gate: Tensor, up: Tensor | None, activation: int) -> Tensor:
+    activated = activate(widen(gate), activation)
+    return (activated if up is None else activated * widen(up)).to(gate.dtype)

@@ -197,6 +197,15 @@ def attention_merge_kernel(problem, out, lse, stats, partials, splits, OWN: tl.c
     _finish(problem, out, lse, stats, sequence, head, first_query, values, largest, total)
 
 
+def require_fitting_head(problem: Problem, training: bool) -> None:
+    if not head_fits(problem, training):
+        raise NotImplementedError("it serves head sizes up to 512, as far as shared memory allows")
+
+
+def split_stats(memory: Tensor) -> RowStats:
+    return RowStats(*memory.view(2, *memory.shape[:3]))
+
+
 def _count_splits(problem: Problem, programs: int, tiles: Tiles) -> int:
     keys = problem.keys if problem.left is None else min(problem.keys, problem.left + problem.queries)
     return max(1, min(2 * card().processors // programs, keys // MIN_SPLIT_KEYS)) if tiles.own <= 32 else 1
@@ -208,15 +217,14 @@ def attention(
     """Raises NotImplementedError, before it writes anything, for a head that is too large for the card."""
     with on_device(q):
         problem = describe(q, k, v, options)
-        if not head_fits(problem, training=saved is not None):
-            raise NotImplementedError("it serves head sizes up to 512, as far as shared memory allows")
+        require_fitting_head(problem, training=saved is not None)
         surveyed = survey(problem)
         if surveyed is not None:
             problem = problem._replace(key_mask=surveyed.seen_keys)
         stats = None
         if saved is not None:
-            stats = RowStats(*(q.new_empty(q.shape[:3], dtype=torch.float32) for _ in RowStats._fields))
-            saved += [stats, surveyed]
+            saved += [q.new_empty((*q.shape[:3], 2), dtype=torch.float32), surveyed]
+            stats = split_stats(saved[0])
         outputs = (view(out), lse, stats)
 
         def launch(tiles: Tiles) -> None:

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fastlm_kernels.attention import require_fitting_head, split_stats
 from fastlm_kernels.attention_plan import (
     CELL,
     HIDDEN,
@@ -21,6 +22,7 @@ from fastlm_kernels.attention_plan import (
     mask_all_if,
     place,
     start_walk,
+    survey,
     tile_start,
     window_walk,
 )
@@ -320,10 +322,12 @@ def attention_backward(
     options: Any,
     saved: list[Any],
 ) -> None:
-    stats, surveyed = saved
+    stats = split_stats(saved[0])
     grad_q, grad_k, grad_v, grad_bias = grads
     with on_device(q):
         problem = describe(q, k, v, options, grad_out)
+        require_fitting_head(problem, training=True)
+        surveyed: Any = saved[1] if len(saved) > 1 else survey(problem)
         if surveyed is not None:
             problem = problem._replace(key_mask=surveyed.seen_keys)
         merged = too_large = None

@@ -1,0 +1,28 @@
+"""torch.nn's own modules, which have a twin in fastlm.nn."""
+
+import torch
+
+import fastlm.nn
+from fastlm.patching.report import Verdict
+
+# The decoder layer is absent because it only calls its parts.
+TWINS: dict[type, type] = {
+    getattr(torch.nn, name): getattr(fastlm.nn, name)
+    for name in fastlm.nn.__all__
+    if name not in ("functional", "TransformerDecoderLayer")
+}
+
+
+def judge(module: torch.nn.Module) -> Verdict | None:
+    for theirs, ours in TWINS.items():
+        if isinstance(module, ours):
+            return Verdict(None, "it is fastlm's already")
+        if isinstance(module, theirs):
+            if type(module).forward is not theirs.forward:  # type: ignore[attr-defined]
+                return Verdict(None, f"it overrides the forward of torch.nn.{theirs.__name__}")
+            # The twin must not hide, or be steered by, anything that a subclass or a user added.
+            added = set(dir(ours)) - set(dir(theirs))
+            if clashes := sorted(name for name in added if hasattr(module, name)):
+                return Verdict(None, f"it has a {clashes[0]} of its own")
+            return Verdict(ours, f"fastlm.nn.{ours.__name__}")
+    return None

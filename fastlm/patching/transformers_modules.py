@@ -1,0 +1,192 @@
+"""The modules of transformers' models: attention, GPT-2's transposed linear layer, and the model itself."""
+
+import ast
+import functools
+import inspect
+import textwrap
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, GenerationMixin, PreTrainedModel
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.pytorch_utils import Conv1D
+
+from fastlm.nn import functional
+from fastlm.patching.lookalikes import probing, same_function, with_random_parameters
+from fastlm.patching.report import Verdict
+from fastlm.transformers import attention, losses, sampling
+
+# The keywords that a model may pass to its eager attention, if fastlm is to take that one's place.
+_KNOWN_KEYWORDS = {"dropout", "scaling", "sliding_window", "is_causal", "softcap", "s_aux", "position_bias"}
+
+# What the forward of a module that computes attention by itself mentions.
+_EXPLICIT = {"matmul", "bmm", "einsum", "softmax", "scaled_dot_product_attention", "_attn"}
+
+
+class TransposedLinear(Conv1D):
+    def forward(self, x: Tensor) -> Tensor:
+        if not functional.is_ordinary(x, self.weight, self.bias):
+            return super().forward(x)
+        return functional.linear(x, self.weight.T, self.bias)
+
+
+class _ConfigView:
+    """A config as one attention module sees it. The config itself may be shared with other models."""
+
+    def __init__(self, config: Any, implementation: str) -> None:
+        self._config = config
+        self._attn_implementation = implementation
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_config"), name)
+
+
+class _Attention(nn.Module):
+    """Uses fastlm's function for as long as the model asks for the one that it replaces."""
+
+    _implementations: tuple[str, str]
+
+    @property
+    def config(self) -> Any:
+        config = self.__dict__["config"]
+        theirs, ours = self._implementations
+        return _ConfigView(config, ours) if config._attn_implementation == theirs else config
+
+    @config.setter
+    def config(self, config: Any) -> None:
+        self.__dict__["config"] = config._config if isinstance(config, _ConfigView) else config
+
+
+class AttentionAfterSdpa(_Attention):
+    _implementations = ("sdpa", attention.IMPLEMENTATION)
+
+
+class AttentionAfterEager(_Attention):
+    _implementations = ("eager", attention.AFTER_EAGER)
+
+
+class Model(nn.Module):
+    @property
+    def loss_function(self) -> Any:
+        function = super().loss_function  # type: ignore[misc]
+        return losses.FUSED.get(function, function) if inspect.isfunction(function) else function
+
+    @loss_function.setter
+    def loss_function(self, function: Any) -> None:
+        self._loss_function = function
+
+    def _get_logits_processor(self, *arguments: Any, **keywords: Any) -> Any:
+        processors = super()._get_logits_processor(*arguments, **keywords)  # type: ignore[misc]
+        return type(processors)(map(sampling.fused, processors))
+
+
+class Judge:
+    def __init__(self, model: nn.Module) -> None:
+        # Outer models come first, so each module ends up with the innermost one around it.
+        self._owners = {
+            module: owner
+            for owner in model.modules()
+            if isinstance(owner, PreTrainedModel)
+            for module in owner.modules()
+        }
+
+    def __call__(self, module: nn.Module) -> Verdict | None:
+        if isinstance(module, PreTrainedModel):
+            return _judge_model(module)
+        if isinstance(module, Conv1D):
+            if type(module).forward is not Conv1D.forward:
+                return Verdict(None, "it overrides the forward of Conv1D")
+            return Verdict(TransposedLinear, "fastlm.linear")
+        if "ALL_ATTENTION_FUNCTIONS" in _names_in(module):
+            return self._judge_attention(module)
+        if module in self._owners and "Attention" in type(module).__name__ and _EXPLICIT & _names_in(module):
+            return Verdict(None, "it does not use transformers' attention interface")
+        return None
+
+    def _judge_attention(self, module: nn.Module) -> Verdict:
+        implementation = getattr(vars(module).get("config"), "_attn_implementation", None)
+        if implementation == attention.IMPLEMENTATION:
+            return Verdict(None, "it is fastlm's already")
+        if implementation not in ("sdpa", "eager"):
+            return Verdict(None, f"its attn_implementation is {implementation!r}")
+        if implementation in _code_of(module).co_consts:
+            return Verdict(None, "its own code depends on the attn_implementation")
+        keywords = _keywords_passed(_code_of(module))
+        if implementation == "sdpa":
+            if AttentionInterface()["sdpa"] is not sdpa_attention_forward:
+                return Verdict(None, "another function is registered as sdpa")
+            if keywords and (unread := keywords & {"s_aux", *attention.UNSUPPORTED}):
+                return Verdict(None, f"it passes {min(unread)}, which sdpa does not read")
+            return Verdict(AttentionAfterSdpa, "fastlm.attention")
+        if getattr(self._owners.get(module), "_supports_sdpa", True):
+            return Verdict(None, "eager attention was chosen, and it alone returns the weights")
+        if keywords is None or not keywords <= _KNOWN_KEYWORDS or not _agrees_with_eager(module, keywords):
+            return Verdict(None, "its eager attention computes something that fastlm does not")
+        return Verdict(AttentionAfterEager, "fastlm.attention")
+
+
+def _judge_model(model: PreTrainedModel) -> Verdict | None:
+    parts = ["cross-entropy in its loss"] if "loss_function" in _names_in(model) else []
+    parts += ["top-p in generate"] if isinstance(model, GenerationMixin) else []
+    if parts:
+        return Verdict(Model, ", ".join(parts))
+    return Verdict(None, "it builds its own loss") if "CrossEntropyLoss" in _names_in(model) else None
+
+
+def _code_of(module: nn.Module) -> Any:
+    return getattr(inspect.unwrap(type(module).forward), "__code__", None)
+
+
+def _names_in(module: nn.Module) -> set[str]:
+    """The globals and attributes that its forward mentions."""
+    return set(getattr(_code_of(module), "co_names", ()))
+
+
+@functools.cache
+def _keywords_passed(forward: CodeType) -> set[str] | None:
+    """By name, to the attention function. None if the source does not show it."""
+    try:
+        tree = ast.parse(textwrap.dedent(inspect.getsource(forward)))
+    except (OSError, SyntaxError):
+        return None
+    calls = [
+        node
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Call) and getattr(node.func, "id", None) == "attention_interface"
+    ]
+    return {keyword.arg for call in calls for keyword in call.keywords if keyword.arg} if calls else None
+
+
+def _agrees_with_eager(module: nn.Module, keywords: set[str]) -> bool:
+    try:
+        with probing():
+            twin = with_random_parameters(module)
+            twin.training = False
+            sinks = twin.sinks if "s_aux" in keywords else None
+            group = getattr(module, "num_key_value_groups", 1)
+            heads = 2 * group if sinks is None else len(sinks)
+            q, k, v = (
+                torch.randn(2, count, 5, 16, requires_grad=True) for count in (heads, *[heads // group] * 2)
+            )
+            offered = {
+                "scaling": 0.7,
+                "softcap": 2.0,
+                "s_aux": sinks,
+                "position_bias": torch.randn(1, heads, 5, 5),
+                "sliding_window": 2,
+            }
+            passed = {name: offered[name] for name in keywords & set(offered)}
+            functions: Any = (attention.own_function(module), attention.attention_after_eager)
+            for mask in (None, torch.randn(2, 1, 5, 5)):
+                theirs, ours = (
+                    run(twin, q, k, v, mask, output_attentions=False, **passed)[0] for run in functions
+                )
+                if not same_function(theirs, ours, [q, k, v]):
+                    return False
+    except (
+        Exception
+    ):  # the function is anyone's code, and whatever it raises means that it takes other inputs
+        return False
+    return True

@@ -1,0 +1,122 @@
+"""The functions behind transformers' attention interface.
+
+The masks are those that transformers builds for SDPA, so windows, packed documents and each kind of cache
+keep their meaning. The kernels skip the tiles that a mask hides.
+"""
+
+import inspect
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import eager_mask, sdpa_mask
+
+from fastlm.nn.functional import attend, is_ordinary
+from fastlm.ops.attention import varlen_attention
+
+IMPLEMENTATION = "fastlm"
+# Reads masks as a model's own eager function does, for the models that SDPA cannot serve.
+AFTER_EAGER = "fastlm_after_eager"
+
+# What some models pass to change the result, and no kernel here computes.
+UNSUPPORTED = ("sinks", "block_indices")
+
+
+def own_function(module: nn.Module) -> Callable[..., Any] | None:
+    """The explicit attention that the module's file defines."""
+    return getattr(inspect.unwrap(type(module).forward), "__globals__", {}).get("eager_attention_forward")
+
+
+def attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    cu_seq_lens_q: Tensor | None = None,
+    cu_seq_lens_k: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """From query [B,H,Lq,D], key and value, the output [B,Lq,H,Dv] and no weights."""
+    for name in UNSUPPORTED:
+        if others.get(name) is not None:
+            raise NotImplementedError(
+                f"{type(module).__name__} passes {name}, which fastlm lacks; use attn_implementation='eager'"
+            )
+    if others.get("output_attentions"):
+        warnings.warn("fastlm forms no attention weights; use attn_implementation='eager'", stacklevel=2)
+    if not is_ordinary(query, key, value, attention_mask) and softcap is None and s_aux is None:
+        keywords = {"is_causal": is_causal, "position_bias": position_bias}
+        return AttentionInterface()["sdpa"](
+            module, query, key, value, attention_mask, dropout, scaling, **keywords
+        )
+    options: dict[str, Any] = {"dropout_p": dropout, "scale": scaling, "softcap": softcap, "sinks": s_aux}
+    causal = False
+    # A mask says everything. Without one, a single query sees the whole cache.
+    if attention_mask is None:
+        causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+        causal = bool(causal and query.shape[2] > 1)
+        if sliding_window is not None and sliding_window < key.shape[2]:
+            options["window"] = (sliding_window - 1, sliding_window - 1)
+    if cu_seq_lens_q is not None and cu_seq_lens_k is not None and query.shape[0] == 1:
+        if attention_mask is None and position_bias is None and query.shape[2] == key.shape[2]:
+            q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
+            longest: Any = {f"max_seqlen_{side}": _as_int(others.get(f"max_length_{side}")) for side in "qk"}
+            starts = (cu_seq_lens_q.to(q.device), cu_seq_lens_k.to(q.device))
+            return varlen_attention(q, k, v, starts[0], starts[1], causal=causal, **longest, **options)[
+                None
+            ], None
+        attention_mask = _within_documents(attention_mask, query, key, cu_seq_lens_q, cu_seq_lens_k)
+    elif cu_seq_lens_q is not None or cu_seq_lens_k is not None:
+        raise ValueError(
+            f"cu_seq_lens came with a batch of {query.shape[0]}; expected both, and one packed row"
+        )
+    if position_bias is not None and position_bias.dtype != query.dtype:
+        position_bias = position_bias.float()
+    out = attend(query, key, value, attention_mask, causal, bias=position_bias, **options)
+    return out.transpose(1, 2).contiguous(), None
+
+
+def _as_int(length: Tensor | int | None) -> int | None:
+    return None if length is None else int(length)
+
+
+def _within_documents(
+    mask: Tensor | None, query: Tensor, key: Tensor, query_starts: Tensor, key_starts: Tensor
+) -> Tensor:
+    def documents(heads: Tensor, starts: Tensor) -> Tensor:
+        return torch.bucketize(
+            torch.arange(heads.shape[2], device=heads.device), starts.to(heads.device), right=True
+        )
+
+    same = (documents(query, query_starts).unsqueeze(1) == documents(key, key_starts))[None, None]
+    if mask is None:
+        return same
+    return mask.masked_fill(~same, -torch.inf if mask.is_floating_point() else False)
+
+
+def attention_after_eager(
+    module: nn.Module, *arguments: Any, **keywords: Any
+) -> tuple[Tensor, Tensor | None]:
+    if keywords.get("output_attentions", getattr(module.config, "output_attentions", False)):
+        function = own_function(module)
+        assert function is not None
+        return function(module, *arguments, **keywords)
+    keywords.update(is_causal=False, sliding_window=None)
+    return attention(module, *arguments, **keywords)
+
+
+AttentionInterface.register(IMPLEMENTATION, attention)
+AttentionMaskInterface.register(IMPLEMENTATION, sdpa_mask)
+AttentionInterface.register(AFTER_EAGER, attention_after_eager)
+AttentionMaskInterface.register(AFTER_EAGER, eager_mask)

@@ -1,7 +1,6 @@
 """Compares a patched transformers model with itself unpatched, by the accuracy rule."""
 
 import copy
-from unittest import mock
 
 import torch
 import transformers
@@ -41,7 +40,15 @@ TINY = {
     "bart": (SEQ2SEQ, BART),
     "t5": (
         SEQ2SEQ,
-        {"vocab_size": 96, "d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4},
+        {
+            "vocab_size": 96,
+            "d_model": 32,
+            "d_kv": 8,
+            "d_ff": 48,
+            "num_layers": 2,
+            "num_heads": 4,
+            "feed_forward_proj": "gated-gelu",
+        },
     ),
     "modernbert": (MASKED, ENCODER | {"local_attention": 4, "cls_token_id": 1, "sep_token_id": 2}),
 }
@@ -76,16 +83,27 @@ def logits_and_gradients(model, inputs, counted):
     return {"logits": out.logits[counted].detach(), "gradients": torch.cat([x.flatten() for x in grads])}
 
 
+class StayingInFloat64(torch.overrides.TorchFunctionMode):
+    """Models cast to float32 for norms, softmax and the loss, which puts torch's errors in the oracle."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        args = [torch.float64 if each is torch.float32 else each for each in args]
+        kwargs = {
+            name: torch.float64 if each is torch.float32 else each for name, each in (kwargs or {}).items()
+        }
+        return (torch.Tensor.double if function is torch.Tensor.float else function)(*args, **kwargs)
+
+
 def assert_same_when_patched(model, run, dtypes=(torch.float32, torch.bfloat16)):
     """run(model) gives named tensors. Returns the kernels that ran."""
     ran = set()
     for dtype in dtypes:
         model = copy.deepcopy(model).to(dtype)
-        # Eager attention is the explicit formula. Its masks must be finite in float32, where it takes softmax.
+        # Eager attention is the explicit formula.
         explicit = copy.deepcopy(model)
         explicit.set_attn_implementation("eager")
         plain = run(explicit)
-        with mock.patch("torch.finfo", return_value=torch.finfo(torch.float32)):
+        with StayingInFloat64():
             exact = run(explicit.double())
         del explicit
         report = fastlm.patch(model)

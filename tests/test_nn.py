@@ -50,6 +50,17 @@ def with_gradients(function, arguments, dtype, parameters=()):
     return [*outputs, *torch.autograd.grad(total, leaves, allow_unused=True, materialize_grads=True)]
 
 
+@contextlib.contextmanager
+def explicit_attention():
+    """The formula in the inputs' own dtype, by which the accuracy rule measures."""
+    torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)
+    try:
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+            yield
+    finally:
+        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(False)
+
+
 def compare_on_sample(function, original, sample, dtype):
     """For each result: ours, the exact one and torch's."""
     args, kwargs = (sample.input, *sample.args), dict(sample.kwargs)
@@ -61,7 +72,8 @@ def compare_on_sample(function, original, sample, dtype):
     # Forced, because tiny products would otherwise go to torch.
     with fastlm.backend("cpu") if function is ours.linear else contextlib.nullcontext():
         actual = with_gradients(function, (args, kwargs), dtype)
-    plain = with_gradients(original, (args, kwargs), dtype)
+    with explicit_attention():
+        plain = with_gradients(original, (args, kwargs), dtype)
     if function is ours.rms_norm and kwargs.get("eps") is None:
         kwargs["eps"] = torch.finfo(torch.float32).eps
     kwargs.pop("options", None)

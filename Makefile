@@ -7,14 +7,14 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q -p no:benchmark
-NATIVE := not interpreted and not compiled and not emulated
+NATIVE := not interpreted and not compiled and not emulated and not slow
 LATEST_TRITON := build/triton-latest
 CXX_SOURCES := $(shell find csrc tests/emulator -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 # The C++ library is preloaded too, or AddressSanitizer cannot follow an exception.
 WITH_ASAN = ASAN_OPTIONS=detect_leaks=0:quarantine_size_mb=16:malloc_context_size=0 \
   LD_PRELOAD="$(shell $(CXX) -print-file-name=libasan.so) $(shell $(CXX) -print-file-name=libstdc++.so)"
 
-.PHONY: install demo test test-cpu test-sanitized test-triton test-triton-latest test-cuda lint bench clean
+.PHONY: install demo test test-cpu test-slow test-sanitized test-triton test-triton-latest test-cuda lint bench clean
 .PHONY: gpu gpu-build gpu-test gpu-sanitize gpu-bench
 
 $(VENV)/installed: pyproject.toml constraints.txt
@@ -34,6 +34,9 @@ test: test-cpu test-sanitized test-triton test-triton-latest test-cuda
 
 test-cpu: install
 	$(PYTEST) -m '$(NATIVE)'
+
+test-slow: install
+	$(PYTEST) -m slow
 
 test-sanitized: install
 	$(WITH_ASAN) OMP_WAIT_POLICY=passive $(PYTEST) -n auto --capture=sys -p tests.emulator.sanitized_cpu \
@@ -58,7 +61,7 @@ lint: $(VENV)/installed
 	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
 
 bench: install
-	$(BIN)/python -m bench
+	$(BIN)/fastlm bench --table full
 
 # Each part can run alone, and leaves its log in $(RESULTS). REHEARSE=1 runs the same flow with no GPU: the
 # emulator stands in for the card, AddressSanitizer for compute-sanitizer, and the benchmark's sizes are tiny.
@@ -78,7 +81,7 @@ else
   # Without torch's allocator cache, every tensor's end is a boundary that memcheck knows.
   SANITIZER = PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
     timeout 180 compute-sanitizer --tool $* --error-exitcode 1 --print-limit 20 --kernel-name kns=fastlm
-  BENCH_FLAGS ?= --warm $(JOBS)
+  BENCH_FLAGS ?= --table gpu --warm $(JOBS)
 endif
 
 gpu:
@@ -97,7 +100,7 @@ gpu-sanitize-%: | $(RESULTS)
 	$(SANITIZER) $(GPU_PYTEST) $(GPU_TESTS) -k 'test_case and cuda- and bfloat16' $(LOGGED)
 
 gpu-bench: | $(RESULTS)
-	$(GPU_PYTHON) -m bench $(BENCH_FLAGS) --json $(RESULTS)/bench.json $(LOGGED)
+	$(GPU_PYTHON) -m fastlm bench $(BENCH_FLAGS) --json $(RESULTS)/bench.json $(LOGGED)
 
 $(RESULTS):
 	mkdir -p $@

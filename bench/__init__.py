@@ -1,1 +1,1 @@
-"""The benchmark: `python -m bench` prints the table, and `pytest bench` feeds it to pytest-benchmark."""
+"""The benchmarks that need more than the installed package: peers, checkpoints or pytest-benchmark."""

@@ -1,11 +1,11 @@
 import pytest
 
-from bench import cases
-from bench.options import add_options, setting_from
+from fastlm.bench import cases
+from fastlm.bench.options import add_options, setting_from
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    add_options(parser.getgroup("fastlm benchmark").addoption)
+    add_options(parser.getgroup("fastlm benchmark").addoption, "full")
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:

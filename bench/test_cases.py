@@ -5,9 +5,9 @@ import itertools
 import torch
 from pytest_benchmark.fixture import BenchmarkFixture
 
-from bench import cases, check
-from bench.case import OURS, Setting
-from bench.measure import draw_rotation
+from fastlm.bench import cases, check
+from fastlm.bench.case import OURS, Setting
+from fastlm.bench.measure import draw_rotation
 
 
 def test_case(benchmark: BenchmarkFixture, setting: Setting, title: str, name: str) -> None:

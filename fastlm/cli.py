@@ -18,6 +18,7 @@ import torch
 from tqdm import tqdm
 
 from fastlm import __version__, backends
+from fastlm.bench.options import add_options
 from fastlm.generation import Chunk, Generator
 from fastlm.generation.generator import Prompt
 from fastlm.generation.request import DEFAULT_NEW_TOKENS, check_option
@@ -196,6 +197,12 @@ def _check(arguments: argparse.Namespace) -> int:
     return 1 if failed else 0
 
 
+def _bench(arguments: argparse.Namespace) -> int:
+    from fastlm.bench.run import run
+
+    return run(arguments)
+
+
 def _load(arguments: argparse.Namespace) -> Generator:
     if sys.stderr.isatty():
         _report(f"loading {arguments.model}")
@@ -324,4 +331,11 @@ def _parser() -> argparse.ArgumentParser:
     command(_info, "show which back ends are active, and why the others are not")
     add = command(_check, "validate every kernel against the reference on this machine").add_argument
     add("--verbose", action="store_true", help="list the checks that pass too")
+    add = command(_bench, "time fastlm against torch on this machine").add_argument
+    add_options(add, "quick")
+    add("-k", metavar="REGEX", default="", help="run the cases whose title it is found in")
+    add("--list", action="store_true", help="print the titles and run nothing")
+    add("--json", metavar="FILE", type=Path, help="also write the results here, case by case")
+    add("--plot", metavar="FILE", type=Path, help="also draw the ratios, as .png, .svg or .pdf")
+    add("--warm", metavar="N", type=int, default=0, help="first fill the compilers' caches in N processes")
     return parser

@@ -84,7 +84,7 @@ def logits_and_gradients(model, inputs, counted):
 
 
 class StayingInFloat64(torch.overrides.TorchFunctionMode):
-    """Models cast to float32 for norms, softmax and the loss, which puts torch's errors in the oracle."""
+    """Models cast to float32 for norms, softmax and the loss, which would blur the oracle."""
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         args = [torch.float64 if each is torch.float32 else each for each in args]

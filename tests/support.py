@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from bench import check
+from fastlm.bench import check
 from fastlm.validation import CASES
 from tests.triton_support.guards import GUARD, MARGIN
 

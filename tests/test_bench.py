@@ -10,10 +10,11 @@ import pytest
 import torch
 
 import fastlm
-from bench import cases, cli, report
-from bench.case import OURS, Case, Contender, Limit, Setting, with_backward
-from bench.measure import Entry, Row, measure
-from bench.worker import Worker, measure_task, warm
+from fastlm import cli
+from fastlm.bench import cases, report
+from fastlm.bench.case import OURS, Case, Contender, Limit, Setting, with_backward
+from fastlm.bench.measure import Entry, Row, measure
+from fastlm.bench.worker import Worker, measure_task, warm
 
 ROOT = Path(__file__).parent.parent
 TINY = Setting("cpu", "cpu", tiny=True, compile=False, dtype=torch.float32)
@@ -40,7 +41,9 @@ def softmax_case(**rivals):
 @pytest.mark.parametrize("table", ["cpu", "gpu", "sweep"])
 def test_a_whole_table_runs_at_tiny_sizes(table, tmp_path):
     path = tmp_path / "results" / "bench.json"
-    run = run_module("bench", "--table", table, "--device", "cpu", "--tiny", "--no-compile", "--json", path)
+    run = run_module(
+        "fastlm", "bench", "--table", table, "--device", "cpu", "--tiny", "--no-compile", "--json", path
+    )
     assert run.returncode == 0, run.stdout + run.stderr
     expected = cases.table(dataclasses.replace(TINY, table=table))
     results = json.loads(path.read_text())
@@ -60,6 +63,33 @@ def test_a_whole_table_runs_at_tiny_sizes(table, tmp_path):
     assert served >= {"cpu.attention", "cpu.norm", "cpu.softmax", "cpu.sample", "cpu.cross_entropy"}
     assert ("cpu.packed_linear" in served) == (table != "sweep")
     assert "Limits, as torch's kernels reached them in this run" in run.stdout
+
+
+@pytest.mark.parametrize("table", ["corners", "models"])
+def test_the_contenders_agree(table):
+    setting = dataclasses.replace(TINY, table=table)
+    rows = [measure(setting, case) for case in cases.table(setting).values()]
+    assert [error for row in rows for error in row.errors] == []
+    assert {"cpu.attention", "cpu.matmul"} <= {kernel for row in rows for kernel in row.entries[OURS].kernels}
+
+
+def test_the_default_table_is_drawn_and_needs_no_transformers(monkeypatch, tmp_path, capsys):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    monkeypatch.setattr(
+        "fastlm.bench.run.Worker", lambda setting: InProcess(tmp_path / "none", setting, None)
+    )
+    assert cli.main(["bench", "--device", "cpu", "--tiny", "--plot", str(tmp_path / "ratios.svg")]) == 0
+    assert "| sample top-p" in capsys.readouterr().out
+    assert "attention causal" in (tmp_path / "ratios.svg").read_text()
+
+
+def test_only_real_losses_are_listed_and_the_worst_first():
+    times = {"wins": (1e-3, 2e-3), "overhead": (4e-6, 1e-6), "loses": (2e-3, 1.5e-3), "worst": (2e-3, 1e-3)}
+    rows = [
+        Row(name, {OURS: Entry(ours, is_rival=False), "torch": Entry(theirs)})
+        for name, (ours, theirs) in times.items()
+    ]
+    assert re.findall(r"^\| (\w+) \| \d", report.slowest(rows), re.M) == ["worst", "loses"]
 
 
 def test_warming_calls_every_contender():
@@ -144,18 +174,20 @@ def test_a_crash_costs_one_row():
 class InProcess:
     """A worker that fails one case, and notes how many rows the JSON file held when each began."""
 
-    def __init__(self, path):
+    def __init__(self, path, setting=TINY, failing=torch.float32):
         self.path = path
+        self.setting = setting
+        self.failing = failing
         self.saved = []
 
     def run(self, task):
-        return task(TINY)
+        return task(self.setting)
 
     def row(self, task, case, *arguments):
         self.saved.append(len(json.loads(self.path.read_text())["rows"]) if self.path.exists() else 0)
-        if case.dtype == torch.float32:
+        if case.dtype == self.failing:
             return Row(case.title, error="lost")
-        return task(TINY, case.title, *arguments)
+        return task(self.setting, case.title, *arguments)
 
     def stop(self):
         pass
@@ -163,8 +195,8 @@ class InProcess:
 
 def test_a_failure_sets_the_status_and_rows_are_saved_as_they_end(monkeypatch, tmp_path, capsys):
     worker = InProcess(tmp_path / "bench.json")
-    monkeypatch.setattr(cli, "Worker", lambda setting: worker)
-    assert cli.main(["--device", "cpu", "--tiny", "-k", "^rotary", "--json", str(worker.path)]) == 1
+    monkeypatch.setattr("fastlm.bench.run.Worker", lambda setting: worker)
+    assert cli.main(["bench", "--device", "cpu", "--tiny", "-k", "^rotary", "--json", str(worker.path)]) == 1
     assert worker.saved == [0, 1]
     assert re.search(r"f32 \| FAILED \|.*\n.*bf16 \| [\d.]+ [mu]s", capsys.readouterr().out)
 
@@ -174,10 +206,10 @@ def test_a_failure_sets_the_status_and_rows_are_saved_as_they_end(monkeypatch, t
     [
         (["-k", "("], "expected a regular expression"),
         (["-k", "zzz"], "matches no case"),
+        (["--plot", "ratios.txt"], "ends in .png"),
         (["--warm", "-1"], "0 or more"),
     ],
 )
 def test_bad_options_are_refused(arguments, message, capsys):
-    with pytest.raises(SystemExit, match="2"):
-        cli.main(arguments)
+    assert cli.main(["bench", *arguments]) == 1
     assert message in capsys.readouterr().err

@@ -1,21 +1,25 @@
 """The tables of cases.
 
-Each module covers one operation and offers `cpu_table`, `gpu_table` and perhaps `sweep_table`.
+A module adds to the table of some name by offering a function `<name>_table`.
 """
 
 from dataclasses import replace
 
 import torch
 
-from bench.case import Case, Setting
-from bench.cases import (
+from fastlm.backends import KERNEL_DTYPES
+from fastlm.bench.case import Case, Setting
+from fastlm.bench.cases import (
     attention,
+    corners,
     cross_entropy,
     gated_activation,
     generation,
     linear,
+    models,
     norm,
     paged_attention,
+    quick,
     rotary,
     sampling,
     softmax,
@@ -32,7 +36,11 @@ MODULES = (
     gated_activation,
     linear,
     generation,
+    models,
+    corners,
+    quick,
 )
+_DTYPES = {"gpu": (torch.bfloat16,), "corners": KERNEL_DTYPES}
 
 
 def table(setting: Setting) -> dict[str, Case]:
@@ -41,6 +49,6 @@ def table(setting: Setting) -> dict[str, Case]:
         case.title: case
         for module in MODULES
         if hasattr(module, f"{setting.table}_table")
-        for dtype in ((torch.bfloat16,) if setting.table == "gpu" else (torch.float32, torch.bfloat16))
+        for dtype in _DTYPES.get(setting.table, (torch.float32, torch.bfloat16))
         for case in getattr(module, f"{setting.table}_table")(replace(setting, dtype=dtype))
     }

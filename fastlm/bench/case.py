@@ -23,6 +23,8 @@ OURS = "fastlm"
 # one; the tests hold the accuracy rule.
 TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 3e-2}
 
+DTYPE_NAMES = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
+
 
 class Clock(enum.StrEnum):
     KERNEL = "kernel"  # device time on a GPU, wall time on the CPU
@@ -62,7 +64,7 @@ class Case:
 
     @property
     def title(self) -> str:
-        return f"{self.name} {'f32' if self.dtype == torch.float32 else 'bf16'}"
+        return f"{self.name} {DTYPE_NAMES[self.dtype]}"
 
     @property
     def is_model(self) -> bool:
@@ -77,11 +79,12 @@ class Case:
 class Setting:
     """Which table is built, for which device and how large."""
 
-    table: str  # "cpu", "gpu" or "sweep"
+    table: str
     device: str  # "cpu" or "cuda"
     tiny: bool = False
     compile: bool = True
     dtype: torch.dtype = torch.bfloat16
+    seed: int = 0  # of the corners
 
     @property
     def on_gpu(self) -> bool:

@@ -14,8 +14,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
 import fastlm
-from bench.case import Case, Contender, Inputs, Limit, Setting, as_small_call, with_backward
-from bench.rivals import compiled, openvino_rival
+from fastlm.bench.case import Case, Contender, Inputs, Limit, Setting, as_small_call, with_backward
+from fastlm.bench.rivals import compiled, openvino_rival
 
 # Whether, in sequence b and head h, query i sees key j. The four are tensors that broadcast.
 Rule = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]

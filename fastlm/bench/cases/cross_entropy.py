@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fastlm
-from bench.case import Case, Contender, Limit, Setting, as_small_call, swept_rows, with_backward
-from bench.rivals import compiled_rival
+from fastlm.bench.case import Case, Contender, Limit, Setting, as_small_call, swept_rows, with_backward
+from fastlm.bench.rivals import compiled_rival
 
 
 def draw_target(setting: Setting, rows: int, vocabulary: int) -> Tensor:

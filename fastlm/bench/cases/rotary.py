@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import fastlm
-from bench.case import Case, Contender, Inputs, Limit, Setting, with_backward
+from fastlm.bench.case import Case, Contender, Inputs, Limit, Setting, with_backward
 
 
 def eager(x: Tensor, _: object, tables: tuple[Tensor, Tensor]) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import fastlm
-from bench.case import Case, Contender, Setting, as_small_call
+from fastlm.bench.case import Case, Contender, Setting, as_small_call
 
 TEMPERATURE = 0.8
 TOP_P = 0.9
@@ -29,6 +29,13 @@ def evidence(sample: Callable[[Tensor], Tensor], distribution: Callable[[Tensor]
         return probs, logits.gather(-1, sample(logits).view(-1, 1)) >= least_kept
 
     return Contender(sample, evidence=gather)
+
+
+def sorted_top_p(logits: Tensor) -> Tensor:
+    """The distribution, as plain PyTorch finds it."""
+    probs, order = (logits.float() / TEMPERATURE).softmax(-1).sort(descending=True, stable=True)
+    probs = probs.masked_fill(probs.cumsum(-1) - probs >= TOP_P, 0)
+    return torch.empty_like(probs).scatter_(-1, order, probs / probs.sum(-1, keepdim=True))
 
 
 def transformers_rival(top_k: int | None) -> Contender:
@@ -63,11 +70,15 @@ def sampling_case(
     ours = evidence(
         functools.partial(fastlm.sample, **options), functools.partial(fastlm.sampling_probs, **options)
     )
+    if setting.table == "quick":
+        rival = {"torch": evidence(lambda logits: torch.multinomial(sorted_top_p(logits), 1), sorted_top_p)}
+    else:
+        rival = {"transformers": transformers_rival(top_k)}
     return Case(
         f"sample {'top-k+top-p' if top_k else 'top-p'} {spread} {rows}x{vocabulary}",
         setting.dtype,
         lambda: (setting.randn(rows, vocabulary, std=SPREADS[spread]),),
-        setting.ours(ours, also_forced=True) | {"transformers": transformers_rival(top_k)},
+        setting.ours(ours, also_forced=True) | rival,
         tolerance=1e-2,
         gigabytes=4,
     )

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fastlm
-from bench.case import Case, Contender, Inputs, Setting, as_small_call
+from fastlm.bench.case import Case, Contender, Inputs, Setting, as_small_call
 from fastlm.generation.cache import PAGE_SIZE
 
 HEADS = 32

@@ -10,8 +10,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fastlm
-from bench.case import Case, Contender, Inputs, Limit, Setting, as_small_call, swept_rows, with_backward
-from bench.rivals import compiled_rival, openvino_rival
+from fastlm.bench.case import (
+    Case,
+    Contender,
+    Inputs,
+    Limit,
+    Setting,
+    as_small_call,
+    swept_rows,
+    with_backward,
+)
+from fastlm.bench.rivals import compiled_rival, openvino_rival
 
 EPS = 1e-5
 NORMS = ("layer_norm", "rms_norm", "add_layer_norm", "add_rms_norm")

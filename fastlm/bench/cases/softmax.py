@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 import fastlm
-from bench.case import Case, Contender, Limit, Setting, as_small_call, swept_rows, with_backward
-from bench.rivals import compiled_rival, openvino_rival
+from fastlm.bench.case import Case, Contender, Limit, Setting, as_small_call, swept_rows, with_backward
+from fastlm.bench.rivals import compiled_rival, openvino_rival
 
 
 def softmax_case(

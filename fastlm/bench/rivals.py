@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bench.case import Contender, Setting
+from fastlm.bench.case import Contender, Setting
 
 OPENVINO_TYPES = {torch.float32: "f32", torch.bfloat16: "bf16", torch.bool: "boolean"}
 

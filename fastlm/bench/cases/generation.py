@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fastlm
-from bench.case import Case, Clock, Contender, Setting
+from fastlm.bench.case import Case, Clock, Contender, Setting
 from fastlm.models import Config
 from fastlm.models.layers import Projection
 

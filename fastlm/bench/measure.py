@@ -9,14 +9,14 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from bench import check, limits, timing
-from bench.case import OURS, Case, Clock, Inputs, Limit, Setting
+from fastlm.bench import check, limits, timing
+from fastlm.bench.case import OURS, Case, Clock, Inputs, Limit, Setting
 
 # More than a core's share of the last cache level on any CPU.
 CPU_CACHE_BYTES = 256 << 20
 
 # Seconds for one batch of one contender, and for all the rounds of a case.
-PACES = {"cpu": (0.03, 1.0), "cuda": (0.004, 0.08), "tiny": (1e-5, 0.0)}
+PACES = {"cpu": (0.03, 1.0), "cuda": (0.004, 0.08), "brief": (0.01, 0.25), "tiny": (1e-5, 0.0)}
 
 
 @dataclass
@@ -98,7 +98,8 @@ def time_contenders(
     setting: Setting, case: Case, inputs: list[Inputs], row: Row, eager: Collection[str]
 ) -> None:
     """Each round times a batch of every contender, so a change in the machine's speed meets all alike."""
-    batch_seconds, case_seconds = PACES["tiny" if setting.tiny else setting.device]
+    is_brief = setting.table in ("quick", "corners") and not setting.on_gpu
+    batch_seconds, case_seconds = PACES["tiny" if setting.tiny else "brief" if is_brief else setting.device]
     timers: dict[str, timing.WallTimer] = {}
     for name, contender in case.contenders.items():
         kind = timing.WallTimer

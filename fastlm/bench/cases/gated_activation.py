@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch.nn.functional as F
 
 import fastlm
-from bench.case import Case, Contender, Limit, Setting, with_backward
+from fastlm.bench.case import Case, Contender, Limit, Setting, with_backward
 
 
 def gated_case(setting: Setting, rows: int, width: int) -> Case:

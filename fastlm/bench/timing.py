@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from bench.case import Contender, Inputs
+from fastlm.bench.case import Contender, Inputs
 
 
 class CaptureError(Exception):

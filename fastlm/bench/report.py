@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from bench.case import OURS, Limit, Setting
-from bench.measure import Entry, Row
 from fastlm import backends
+from fastlm.bench.case import OURS, Limit, Setting
+from fastlm.bench.measure import Entry, Row
 
 HEADER = "| case | fastlm | back end | of limit | rival's time / fastlm's |\n|---|--:|---|---|---|"
 
@@ -55,11 +55,16 @@ def machine(setting: Setting) -> dict[str, Any]:
     }
 
 
+def hardware(facts: dict[str, Any]) -> str:
+    return facts["gpu"] or f"{facts['processor']}, {facts['backends'].get('cpu', 'without kernels')}"
+
+
 def heading(setting: Setting, facts: dict[str, Any]) -> str:
-    hardware = facts["gpu"] or f"{facts['processor']}, {facts['threads']} threads"
     versions = ", ".join(f"{name} {number}" for name, number in facts["versions"].items() if number)
     clock = "Device time over CUDA graph replays" if setting.on_gpu else "Wall time"
-    lines = [f"{hardware}; {versions}.", f"{clock}, unless labelled; medians of interleaved batches."]
+    lines = [f"{hardware(facts)}; {versions}.", f"{clock}, unless labelled; medians of interleaved batches."]
+    if setting.table == "corners":
+        lines.append(f"Shapes from --seed {setting.seed}.")
     if setting.tiny:
         lines.append("A rehearsal at tiny sizes: these times mean nothing.")
     return "\n".join([*lines, "", HEADER])
@@ -83,6 +88,13 @@ def share(row: Row, entry: Entry) -> float | None:
 def ratio(row: Row, entry: Entry) -> float | None:
     ours = row.entries[OURS].seconds
     return entry.seconds / ours if ours and entry.seconds else None
+
+
+def best_ratio(row: Row) -> float | None:
+    """Against the fastest rival. None if anything failed."""
+    if row.errors:
+        return None
+    return min(ratio(row, entry) or 0 for entry in row.entries.values() if entry.is_rival)
 
 
 def served_by(entry: Entry) -> str:
@@ -116,9 +128,9 @@ def group_line(name: str, rows: Sequence[Row]) -> str:
     def mean(values: list[Any]) -> float:
         return statistics.geometric_mean(values)
 
-    others = [each for each in rows[0].entries if each != OURS]
+    others = [each for each in rows[0].entries if each != OURS and all(each in row.entries for row in rows)]
     ratios = [f"{each} {figure(mean([ratio(row, row.entries[each]) for row in rows]))}x" for each in others]
-    best = [min(ratio(row, entry) or 0 for entry in row.entries.values() if entry.is_rival) for row in rows]
+    best = [best_ratio(row) or 0 for row in rows]
     shares = [share(row, row.entries[OURS]) for row in rows]
     of_limit = f"{mean(shares):.0%} {rows[0].limit}" if all(shares) else ""
     return f"| {name} | {of_limit} | {figure(mean(best))}x | {figure(min(best))}x | {', '.join(ratios)} |"
@@ -151,6 +163,18 @@ def footer(rows: Sequence[Row]) -> str:
     return "\n".join(lines)
 
 
+def slowest(rows: Sequence[Row]) -> str:
+    """The cases lost by more than 5% and more than a call's few microseconds, the worst first."""
+    lost = []
+    for row in rows:
+        times, ours = best_ratio(row), row.entries.get(OURS, Entry()).seconds
+        allowed = 20e-6 if "+backward" in row.case else 5e-6
+        if times and ours and times < 0.95 and ours * (1 - times) > allowed:
+            lost.append((times, line(row)))
+    heading = f"Slower than torch in {len(lost)} of {len(rows)} cases."
+    return "\n".join([heading, "", HEADER, *(text for _, text in sorted(lost))]) if lost else heading
+
+
 def record(row: Row) -> dict[str, Any]:
     contenders = {
         name: {**dataclasses.asdict(entry), "ratio": ratio(row, entry), "share": share(row, entry)}
@@ -169,7 +193,13 @@ def record(row: Row) -> dict[str, Any]:
 
 def write_json(path: Path, setting: Setting, facts: dict[str, Any], rows: Sequence[Row]) -> None:
     """Replaces the file in one step, so that a killed run leaves a whole one."""
-    run = {"table": setting.table, "device": setting.device, "tiny": setting.tiny, "compile": setting.compile}
+    run = {
+        "table": setting.table,
+        "device": setting.device,
+        "tiny": setting.tiny,
+        "compile": setting.compile,
+        "seed": setting.seed,
+    }
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f"{path.name}.partial")
     partial.write_text(json.dumps({**run, "machine": facts, "rows": [record(row) for row in rows]}, indent=1))

@@ -7,9 +7,9 @@ from unittest import mock
 
 import torch
 
-from bench.case import TOLERANCES, Case, Contender, Inputs, as_tuple
 from fastlm import backends
 from fastlm.backends.contract import Kernels
+from fastlm.bench.case import TOLERANCES, Case, Contender, Inputs, as_tuple
 
 KERNELS = sorted(name for name in vars(Kernels) if name[0].islower() and name not in ("missing", "describe"))
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fastlm
-from bench.case import Case, Contender, Inputs, Limit, Setting, as_small_call, with_backward
+from fastlm.bench.case import Case, Contender, Inputs, Limit, Setting, as_small_call, with_backward
 from fastlm.ops.linear import fused_linear, pack
 from fastlm.options import NormOptions
 

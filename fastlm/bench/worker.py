@@ -11,11 +11,10 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
-import torch._inductor.config
 
-from bench import cases
-from bench.case import Case, Setting
-from bench.measure import Row, call_once, measure
+from fastlm.bench import cases
+from fastlm.bench.case import Case, Setting
+from fastlm.bench.measure import Row, call_once, measure
 
 WARM_GIGABYTES = 56  # of device memory, for all warming processes together
 CONTEXT_GIGABYTES = 1  # what a process holds on the device before its first tensor
@@ -100,10 +99,12 @@ def measure_task(setting: Setting, title: str, eager: Collection[str]) -> Row:
 
 
 def warm_task(setting: Setting, title: str) -> Row:
+    from torch._inductor import config
+
     case = cases.table(setting)[title]
     # Each worker would otherwise start a thread and a compiler for every core. A model has many kernels.
     torch.set_num_threads(1)
-    torch._inductor.config.compile_threads = 4 if case.is_model else 1
+    config.compile_threads = 4 if case.is_model else 1
     if setting.on_gpu:
         total = torch.cuda.get_device_properties().total_memory
         torch.cuda.set_per_process_memory_fraction(min(1.0, case.gigabytes * 1e9 / total))

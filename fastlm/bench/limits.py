@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import torch
 
-from bench.case import Contender, Limit, Setting
-from bench.timing import EventTimer, WallTimer
+from fastlm.bench.case import Contender, Limit, Setting
+from fastlm.bench.timing import EventTimer, WallTimer
 
 
 def best_rate(setting: Setting, work: float, *calls: Callable[[], object]) -> float:

@@ -1,0 +1,1 @@
+"""`fastlm bench`: times fastlm beside its rivals, in turns and on the same random inputs."""

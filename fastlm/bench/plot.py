@@ -3,6 +3,7 @@
 import importlib.util
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from fastlm.bench.measure import Row
 from fastlm.bench.report import best_ratio
@@ -48,6 +49,7 @@ def write_plot(path: Path, title: str, rows: Sequence[Row]) -> None:
     axes.set_xlabel("the fastest rival's time / fastlm's")
     axes.spines[["top", "right"]].set_visible(False)
     figure.suptitle(title, fontsize=10, parse_math=False)
-    figure.legend(list(bars.values()), list(bars), loc="outside lower right", ncols=3, frameon=False)
+    corner: Any = "outside lower right"  # which matplotlib takes, and its annotations leave out
+    figure.legend(list(bars.values()), list(bars), loc=corner, ncols=3, frameon=False)
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=110)

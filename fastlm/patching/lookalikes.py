@@ -109,8 +109,10 @@ class Judge:
         else:
             return None
         shapes = {name: value.shape for name, value in module.named_parameters()}
-        if next(module.children(), None) is not None or next(module.buffers(), None) is not None:
-            return Verdict(None, "it has submodules or buffers")
+        if next(module.children(), None) is not None:
+            return None
+        if next(module.buffers(), None) is not None:
+            return Verdict(None, "it has buffers")
         if len(inspect.signature(type(module).forward).parameters) != 2:
             return Verdict(None, "its forward takes more than one tensor")
         if candidates is _NORMS:

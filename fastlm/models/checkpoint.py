@@ -3,9 +3,13 @@
 import io
 import json
 import os
+import re
 from pathlib import Path
 
 from fastlm.models.settings import Settings
+
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
 
 
 class Checkpoint:
@@ -70,6 +74,14 @@ def read_settings(path: Path) -> Settings:
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from error
     return Settings(values, path.name)
+
+
+def shard_names(index: Path) -> list[str]:
+    shards = read_settings(index).section("weight_map")
+    for key, shard in shards.values.items():
+        if not isinstance(shard, str) or not re.fullmatch(r"[^/\\:\0]+\.safetensors", shard):
+            raise shards.error(key, "the name of a .safetensors file in the checkpoint's own folder")
+    return sorted(set(shards.values.values()))
 
 
 def read_text(path: Path) -> str:

@@ -1,10 +1,10 @@
-"""The shape of a model, read from a Hugging Face config.json."""
+"""The shape of a model, and its spelling in a Hugging Face config.json."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
-from fastlm.models.settings import Settings
+from fastlm.models.settings import MAX_SIZE, Settings
 
 # model_type: the class that transformers saves the language model as.
 ARCHITECTURES = {
@@ -15,6 +15,23 @@ ARCHITECTURES = {
     "qwen3": "Qwen3ForCausalLM",
 }
 DEFAULT_CONTEXTS = {"llama": 2048, "mistral": 131072, "qwen2": 32768, "qwen3": 32768}
+MAX_LAYERS = 4096  # layers are built before their weights are looked for, so a false count must end soon
+POSITIONS = ("learned", "sinusoidal", "rotary")
+TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+DROPOUTS = ("embedding_dropout", "attention_dropout", "residual_dropout")
+FULL, SLIDING = "full_attention", "sliding_attention"
+# The section of config.json for what only training sees and transformers has no key for.
+OWN_SECTION = "fastlm"
+
+# The fields in which GPT-2 differs from Config's defaults, whatever its config.json says.
+GPT2_STRUCTURE: dict[str, Any] = {
+    "rotary": None,
+    "gated": False,
+    "layer_norm": True,
+    "qkv_bias": True,
+    "output_bias": True,
+    "mlp_bias": True,
+}
 
 ACTIVATIONS = {
     "silu": "silu",
@@ -25,6 +42,7 @@ ACTIVATIONS = {
     "gelu_pytorch_tanh": "gelu_tanh",
     "relu": "relu",
 }
+SAVED_ACTIVATIONS = {"silu": "silu", "gelu": "gelu", "gelu_tanh": "gelu_new", "relu": "relu"}
 
 # Options that change the maths in a way that is not implemented, each with the value that changes nothing.
 NEUTRAL_VALUES: dict[str, Any] = {
@@ -78,12 +96,24 @@ class RotaryConfig:
     low_turns: float = 1.0
     high_turns: float = 4.0
 
+    def __post_init__(self) -> None:
+        fields = Settings(vars(self), "RotaryConfig")
+        for name in ("theta", "factor", "low_turns", "high_turns"):
+            fields.number(name)
+        if self.original_context is not None:
+            fields.integer("original_context")
+        if self.high_turns <= self.low_turns:
+            raise fields.error("high_turns", f"more than low_turns ({self.low_turns})")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
     """A decoder-only transformer. The defaults are Llama's.
 
+    Every Config can be saved: fields that a checkpoint of its `model_type` cannot hold raise ValueError here.
+
     Example:
+        config = Config.create(vocab_size=8192, width=256, layers=4, heads=4, context=512)
         config = Config.from_dict(json.loads(Path("config.json").read_bytes()))
     """
 
@@ -96,7 +126,8 @@ class Config:
     kv_heads: int
     head_size: int
     context: int
-    rotary: RotaryConfig | None = RotaryConfig()  # None is learned positions
+    rotary: RotaryConfig | None = RotaryConfig()  # None adds a table of positions to the embeddings
+    sinusoidal: bool = False  # that table is fixed, not learned
     windows: tuple[int | None, ...] = ()  # by layer, the keys that a query sees, its own included
     activation: str = "silu"
     gated: bool = True
@@ -113,23 +144,213 @@ class Config:
     init_std: float = 0.02
     bos_token_ids: tuple[int, ...] = ()
     eos_token_ids: tuple[int, ...] = ()
+    pad_token_ids: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        _check_fields(self)
+        _check_savable(self)
+
+    @classmethod
+    def create(
+        cls,
+        *,
+        vocab_size: int,
+        width: int,
+        layers: int,
+        heads: int,
+        context: int,
+        positions: Literal["learned", "sinusoidal", "rotary"] = "rotary",
+        dropout: float = 0.0,
+        **fields: Any,
+    ) -> "Config":
+        """A Llama with rotary positions, or a GPT-2 with the others. `fields` override any field of Config.
+
+        The embedding is tied to the head. `dropout` acts on embeddings, attention weights and residuals.
+        """
+        given = Settings(dict(width=width, heads=heads, positions=positions, dropout=dropout), "Config")
+        given.integer("width")
+        if width % given.integer("heads") and "head_size" not in fields:
+            raise given.error("heads", f"a divisor of width ({width})")
+        if given.choice("positions", POSITIONS) == "rotary":
+            # Three matrices of 8/3 the width hold as much as GPT-2's two of 4 times the width.
+            defaults: dict[str, Any] = {"mlp_width": 64 * -(-width // 24)}
+        else:
+            defaults = GPT2_STRUCTURE | {
+                "model_type": "gpt2",
+                "mlp_width": 4 * width,
+                "sinusoidal": positions == "sinusoidal",
+                "activation": "gelu_tanh",
+                "norm_eps": 1e-5,
+            }
+        defaults |= {"kv_heads": heads, "head_size": width // heads, "tied": True}
+        defaults |= dict.fromkeys(DROPOUTS, given.probability("dropout"))
+        return cls(
+            vocab_size=vocab_size,
+            width=width,
+            layers=layers,
+            heads=heads,
+            context=context,
+            **defaults | fields,
+        )
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "Config":
         """Reads a config as transformers 4 or 5 writes it. ValueError names what is not supported."""
-        settings = Settings(values, "config.json")
-        model_type = settings.choice("model_type", ARCHITECTURES)
-        _refuse_unsupported(settings, model_type)
-        family = _gpt2_fields(settings) if model_type == "gpt2" else _llama_fields(settings, model_type)
-        return cls(
-            model_type=model_type,
-            vocab_size=settings.integer("vocab_size"),
-            tied=settings.flag("tie_word_embeddings", model_type == "gpt2"),
-            init_std=settings.number("initializer_range", 0.02, positive=False),
-            bos_token_ids=settings.token_ids("bos_token_id"),
-            eos_token_ids=settings.token_ids("eos_token_id"),
-            **family,
-        )
+        return cls(**_read_fields(values))
+
+    def to_dict(self) -> dict[str, Any]:
+        """The config.json that transformers 4 and 5, and `from_dict`, read as this model."""
+        return _spell(self, self.model_type)
+
+
+def _check_fields(config: Config) -> None:
+    fields = Settings(vars(config), "Config")
+    fields.choice("model_type", ARCHITECTURES)
+    fields.choice("activation", SAVED_ACTIVATIONS)
+    fields.integer("layers", most=MAX_LAYERS)
+    fields.number("norm_eps")
+    fields.number("init_std", positive=False)
+    for name, kind in Config.__annotations__.items():
+        value = getattr(config, name)
+        if kind is int:
+            fields.integer(name)
+        elif kind is bool:
+            fields.flag(name)
+        elif name in DROPOUTS:
+            fields.probability(name)
+        elif name.endswith("token_ids") and value != fields.token_ids(name):
+            raise fields.error(name, "a tuple of token ids")
+    fields.integer("head_size", most=MAX_SIZE // config.heads)
+    if config.heads % config.kv_heads:
+        raise fields.error("kv_heads", f"a divisor of heads ({config.heads})")
+    if not isinstance(config.rotary, RotaryConfig | None):
+        raise fields.error("rotary", "a RotaryConfig or None")
+    if config.rotary and config.head_size % 2:
+        raise fields.error("head_size", "an even size for rotary positions")
+    if (
+        not isinstance(config.windows, tuple)
+        or len(config.windows) not in (0, config.layers)
+        or not all(size is None or (type(size) is int and 0 < size <= MAX_SIZE) for size in config.windows)
+    ):
+        raise fields.error("windows", f"a tuple with a size or None for each of the {config.layers} layers")
+
+
+def _check_savable(config: Config) -> None:
+    lost = _lost_fields(config, config.model_type)
+    if not lost:
+        return
+    name, needed = next(iter(lost.items()))
+    fitting = [model_type for model_type in ARCHITECTURES if not _lost_fields(config, model_type)]
+    advice = f"use model_type={fitting[0]!r}" if fitting else "no other model_type fits this config either"
+    raise ValueError(
+        f"Config: {name} is {getattr(config, name)!r}, but Hugging Face's {config.model_type} needs "
+        f"{needed}, so the model could not be saved; {advice}"
+    )
+
+
+def _lost_fields(config: Config, model_type: str) -> dict[str, str]:
+    """The fields that do not survive saving as this type and reading again, each with what would."""
+    if model_type in ("gpt2", "llama") and config.width % config.heads:
+        return {"heads": "a divisor of width"}
+    if model_type != "gpt2" and config.head_size % 2:
+        return {"head_size": "an even size"}
+    read_back = _read_fields(_spell(config, model_type))
+    lost = {}
+    for name, value in vars(config).items():
+        found: Any = read_back.get(name, getattr(Config, name, None))
+        if name != "model_type" and found != value and (name != "windows" or any(found) or any(value)):
+            lost[name] = repr(found)
+    return lost
+
+
+def _spell(config: Config, model_type: str) -> dict[str, Any]:
+    values: dict[str, Any] = {
+        "model_type": model_type,
+        "architectures": [ARCHITECTURES[model_type]],
+        "vocab_size": config.vocab_size,
+        "tie_word_embeddings": config.tied,
+        "initializer_range": float(config.init_std),
+    }
+    for key in TOKEN_IDS:
+        ids = getattr(config, f"{key}s")
+        values[key] = ids[0] if len(ids) == 1 else list(ids) or None
+    if model_type == "gpt2":
+        values |= _spell_gpt2(config)
+        own: dict[str, Any] = {"sinusoidal": config.sinusoidal}
+    else:
+        values |= _spell_llama(config, model_type)
+        own = {"embedding_dropout": config.embedding_dropout, "residual_dropout": config.residual_dropout}
+    return values | ({OWN_SECTION: own} if any(own.values()) else {})
+
+
+def _spell_gpt2(config: Config) -> dict[str, Any]:
+    return {
+        "n_embd": config.width,
+        "n_inner": config.mlp_width,
+        "n_layer": config.layers,
+        "n_head": config.heads,
+        "n_positions": config.context,
+        "activation_function": SAVED_ACTIVATIONS[config.activation],
+        "layer_norm_epsilon": float(config.norm_eps),
+        "embd_pdrop": float(config.embedding_dropout),
+        "attn_pdrop": float(config.attention_dropout),
+        "resid_pdrop": float(config.residual_dropout),
+    }
+
+
+def _spell_llama(config: Config, model_type: str) -> dict[str, Any]:
+    values: dict[str, Any] = {
+        "hidden_size": config.width,
+        "intermediate_size": config.mlp_width,
+        "num_hidden_layers": config.layers,
+        "num_attention_heads": config.heads,
+        "num_key_value_heads": config.kv_heads,
+        "head_dim": config.head_size,
+        "max_position_embeddings": config.context,
+        "hidden_act": SAVED_ACTIVATIONS[config.activation],
+        "rms_norm_eps": float(config.norm_eps),
+        "attention_dropout": float(config.attention_dropout),
+        **_spell_rotary(config.rotary or RotaryConfig()),
+    }
+    if model_type in ("llama", "qwen3"):
+        values["attention_bias"] = config.qkv_bias
+    if model_type == "llama":
+        return values | {"mlp_bias": config.mlp_bias}
+    window = values["sliding_window"] = next(filter(None, config.windows), None)
+    if model_type != "mistral":
+        values |= {"use_sliding_window": window is not None, "max_window_layers": 0}
+    if window and None in config.windows:
+        values["layer_types"] = [SLIDING if size else FULL for size in config.windows]
+    return values
+
+
+def _spell_rotary(rotary: RotaryConfig) -> dict[str, Any]:
+    values: dict[str, Any] = {"rope_theta": float(rotary.theta)}
+    if rotary.original_context is not None:
+        values["rope_scaling"] = {
+            "rope_type": "llama3",
+            "factor": float(rotary.factor),
+            "low_freq_factor": float(rotary.low_turns),
+            "high_freq_factor": float(rotary.high_turns),
+            "original_max_position_embeddings": rotary.original_context,
+        }
+    elif rotary.factor != 1:
+        values["rope_scaling"] = {"rope_type": "linear", "factor": float(rotary.factor)}
+    return values
+
+
+def _read_fields(values: Mapping[str, Any]) -> dict[str, Any]:
+    settings = Settings(values, "config.json")
+    model_type = settings.choice("model_type", ARCHITECTURES)
+    _refuse_unsupported(settings, model_type)
+    return {
+        "model_type": model_type,
+        **(_gpt2_fields(settings) if model_type == "gpt2" else _llama_fields(settings, model_type)),
+        "vocab_size": settings.integer("vocab_size"),
+        "tied": settings.flag("tie_word_embeddings", model_type == "gpt2"),
+        "init_std": settings.number("initializer_range", 0.02, positive=False),
+        **{f"{key}s": settings.token_ids(key) for key in TOKEN_IDS},
+    }
 
 
 def _refuse_unsupported(settings: Settings, model_type: str) -> None:
@@ -156,19 +377,15 @@ def _gpt2_fields(settings: Settings) -> dict[str, Any]:
     return {
         "width": width,
         "mlp_width": settings.integer("n_inner", 4 * width),
-        "layers": settings.integer("n_layer"),
+        "layers": settings.integer("n_layer", most=MAX_LAYERS),
         "heads": heads,
         "kv_heads": heads,
         "head_size": width // heads,
         "context": settings.integer("n_positions", 1024),
-        "rotary": None,
+        **GPT2_STRUCTURE,
+        "sinusoidal": settings.section(OWN_SECTION).flag("sinusoidal", False),
         "activation": ACTIVATIONS[settings.choice("activation_function", ACTIVATIONS, "gelu_new")],
-        "gated": False,
-        "layer_norm": True,
         "norm_eps": settings.number("layer_norm_epsilon", 1e-5),
-        "qkv_bias": True,
-        "output_bias": True,
-        "mlp_bias": True,
         "embedding_dropout": settings.probability("embd_pdrop", 0.1),
         "attention_dropout": settings.probability("attn_pdrop", 0.1),
         "residual_dropout": settings.probability("resid_pdrop", 0.1),
@@ -184,7 +401,7 @@ def _llama_fields(settings: Settings, model_type: str) -> dict[str, Any]:
     head_size = settings.integer("head_dim", 128 if model_type == "qwen3" else width // heads)
     if head_size % 2:
         raise ValueError(f"config.json: head_dim is {head_size}; expected an even size for rotary positions")
-    layers = settings.integer("num_hidden_layers")
+    layers = settings.integer("num_hidden_layers", most=MAX_LAYERS)
     context = settings.integer("max_position_embeddings", DEFAULT_CONTEXTS[model_type])
     attention_bias = model_type in ("llama", "qwen3") and settings.flag("attention_bias", False)
     return {
@@ -204,6 +421,8 @@ def _llama_fields(settings: Settings, model_type: str) -> dict[str, Any]:
         "output_bias": attention_bias,
         "mlp_bias": model_type == "llama" and settings.flag("mlp_bias", False),
         "attention_dropout": settings.probability("attention_dropout", 0.0),
+        "embedding_dropout": settings.section(OWN_SECTION).probability("embedding_dropout", 0.0),
+        "residual_dropout": settings.section(OWN_SECTION).probability("residual_dropout", 0.0),
     }
 
 
@@ -241,12 +460,11 @@ def _windows(settings: Settings, model_type: str, layers: int) -> tuple[int | No
     else:
         window = settings.integer("sliding_window", 4096)
     first = settings.integer("max_window_layers", 28, least=0) if is_qwen else 0
-    full, sliding = "full_attention", "sliding_attention"
-    kinds = settings.get("layer_types", [full if layer < first else sliding for layer in range(layers)])
+    kinds = settings.get("layer_types", [FULL if layer < first else SLIDING for layer in range(layers)])
     if (
         not isinstance(kinds, list)
         or len(kinds) != layers
-        or any(kind not in (full, sliding) for kind in kinds)
+        or any(kind not in (FULL, SLIDING) for kind in kinds)
     ):
-        raise settings.error("layer_types", f"{full} or {sliding} for each of the {layers} layers")
-    return tuple(window if kind == sliding else None for kind in kinds)
+        raise settings.error("layer_types", f"{FULL} or {SLIDING} for each of the {layers} layers")
+    return tuple(window if kind == SLIDING else None for kind in kinds)

@@ -5,6 +5,9 @@ import reprlib
 from collections.abc import Mapping
 from typing import Any
 
+# Above any real size or context, and small enough that the bytes of a matrix can be counted in 64 bits.
+MAX_SIZE = 1 << 28
+
 
 class Settings:
     """A JSON object whose errors name the file and the key. A null counts as a key left out."""
@@ -23,10 +26,10 @@ class Settings:
         found = "missing" if self.get(key) is None else reprlib.repr(self.get(key))
         return ValueError(f"{self.source}: {key} is {found}; expected {expected}")
 
-    def integer(self, key: str, default: int | None = None, *, least: int = 1) -> int:
+    def integer(self, key: str, default: int | None = None, *, least: int = 1, most: int = MAX_SIZE) -> int:
         value = self.get(key, default)
-        if type(value) is not int or value < least:
-            raise self.error(key, f"an integer of at least {least}")
+        if type(value) is not int or not least <= value <= most:
+            raise self.error(key, f"an integer from {least} to {most}")
         return value
 
     def number(self, key: str, default: float | None = None, *, positive: bool = True) -> float:
@@ -35,13 +38,13 @@ class Settings:
             raise self.error(key, "a number above 0" if positive else "a number of at least 0")
         return float(value)
 
-    def probability(self, key: str, default: float) -> float:
+    def probability(self, key: str, default: float | None = None) -> float:
         value = self.number(key, default, positive=False)
         if value >= 1:
             raise self.error(key, "a number in [0, 1)")
         return value
 
-    def flag(self, key: str, default: bool) -> bool:
+    def flag(self, key: str, default: bool | None = None) -> bool:
         value = self.get(key, default)
         if not isinstance(value, bool):
             raise self.error(key, "true or false")

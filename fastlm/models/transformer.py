@@ -12,11 +12,12 @@ from torch.nn import functional
 
 import fastlm
 from fastlm.models.checkpoint import Checkpoint
-from fastlm.models.config import Config
+from fastlm.models.config import TOKEN_IDS, Config
 from fastlm.models.layers import Layer, Norm, Projection, parameter
 from fastlm.models.layouts import Cache, CachedLayout, DenseLayout, Layout, PackedLayout
-from fastlm.models.positions import rotary_tables
-from fastlm.models.weights import Weights
+from fastlm.models.positions import rotary_tables, sinusoids
+from fastlm.models.saving import staged_checkpoint, write_json
+from fastlm.models.weights import Weights, write_weights
 from fastlm.ops.linear import embedding
 
 IGNORED_LABEL = -100
@@ -40,12 +41,14 @@ class Transformer(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
         if not isinstance(config, Config):
-            raise TypeError(f"config is a {type(config).__name__}; expected a Config (see Config.from_dict)")
+            raise TypeError(f"config is a {type(config).__name__}; expected a Config (see Config.create)")
         self.config = config
         self.generation_config: dict[str, Any] = {}
         # A tied embedding is the head's weight.
         self.token_embedding = None if config.tied else parameter(config.vocab_size, config.width)
         self.position_embedding = None if config.rotary else parameter(config.context, config.width)
+        if self.position_embedding is not None:
+            self.position_embedding.requires_grad = not config.sinusoidal
         self.layers = nn.ModuleList(Layer(config, index) for index in range(config.layers))
         self.head = Projection(config.width, config.vocab_size, bias=False, norm=Norm(config, config.width))
         if self.device.type != "meta":
@@ -79,6 +82,20 @@ class Transformer(nn.Module):
         model.generation_config = dict(checkpoint.optional_settings("generation_config.json").values)
         return model
 
+    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
+        """Writes config.json, generation_config.json and model.safetensors, as transformers reads them.
+
+        They replace an older checkpoint all at once, and other files stay; see `staged_checkpoint`.
+        """
+        if not hasattr(self.head, "weight"):
+            raise ValueError("this model is packed for inference; save the model that it was packed from")
+        config = self.config.to_dict() | {"dtype": str(self.dtype).removeprefix("torch.")}
+        token_ids = {key: config[key] for key in TOKEN_IDS if config[key] is not None}
+        with staged_checkpoint(folder) as stage:
+            write_json(stage / "config.json", config)
+            write_json(stage / "generation_config.json", token_ids | self.generation_config)
+            write_weights(stage, self.config, self.state_dict())
+
     def packed(self) -> "Transformer":
         """A copy for inference alone, sharing no memory with this model; itself if it is such a copy."""
         if not hasattr(self.head, "weight"):
@@ -101,7 +118,9 @@ class Transformer(nn.Module):
         # Children come first: a projection is packed with its norm.
         for prefix, module in reversed(list(model.named_modules())):
             for name, blank in list(module.named_parameters(prefix, recurse=False)):
-                value = nn.Parameter(read(name, blank.shape), requires_grad=not packed)
+                value = nn.Parameter(
+                    read(name, blank.shape), requires_grad=blank.requires_grad and not packed
+                )
                 setattr(module, name.rpartition(".")[2], value)
             if packed and isinstance(module, Projection):
                 module.pack()
@@ -113,6 +132,9 @@ class Transformer(nn.Module):
         for name, value in self.named_parameters():
             if name.endswith("bias"):
                 value.zero_()
+            elif name == "position_embedding" and self.config.sinusoidal:
+                # As large as fresh token embeddings, which waves of amplitude 1 would drown.
+                value.copy_(sinusoids(*value.shape) * math.sqrt(2) * self.config.init_std)
             elif name.endswith("norm.weight"):
                 value.fill_(1.0)
             elif name.endswith(("output.weight", "down.weight")):

@@ -1,17 +1,18 @@
-"""Reads a Transformer's parameters from safetensors files in transformers' naming."""
+"""Reads and writes a Transformer's parameters as safetensors files in transformers' naming."""
 
 import contextlib
 import dataclasses
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
-from fastlm.models.checkpoint import Checkpoint, read_settings
+from fastlm.models.checkpoint import INDEX, WEIGHTS, Checkpoint, shard_names
 from fastlm.models.config import Config
 
 DTYPES = {
@@ -64,10 +65,9 @@ class Weights:
     ) -> None:
         if dtype is not None and dtype not in (*DTYPES, *DTYPES.values()):
             raise ValueError(f"dtype is {dtype!r}; expected one of {', '.join(DTYPES)}")
-        self._device = _usable_device(device)
+        self._device = usable_device(device)
         self._source = checkpoint.name
         self.config = Config.from_dict(checkpoint.settings("config.json").values)
-        self._names = GPT2_NAMES if self.config.model_type == "gpt2" else LLAMA_NAMES
         self._places = _locate_tensors(checkpoint)
         self._unread = {name for name in self._places if not name.endswith(CONSTANTS)}
         self._head = self._find_head()
@@ -75,18 +75,16 @@ class Weights:
 
     def read(self, name: str, shape: torch.Size) -> Tensor:
         """The Transformer's parameter of this name, in memory of its own."""
-        sources = self._sources(name)
-        value = torch.empty(shape, dtype=self._dtype, device=self._device)
-        for source, rows in zip(sources, value.split(self._row_counts(len(sources), shape[0])), strict=True):
-            # GPT-2's layers store their matrices as [in, out].
-            target = rows.t() if source.startswith("h.") else rows
-            stored = self._tensor(source)
-            if stored.shape != target.shape:
+        # The shape is only what config.json claims, so nothing is allocated until the file agrees.
+        for source, blank in _parts(self.config, name, torch.empty(shape, device="meta"), self._head):
+            if (found := self._tensor(source).shape) != blank.shape:
                 raise ValueError(
-                    f"{self._source}: {source} has shape {list(stored.shape)}; "
-                    f"config.json implies {list(target.shape)}"
+                    f"{self._source}: {source} has shape {list(found)}; "
+                    f"config.json implies {list(blank.shape)}"
                 )
-            target.copy_(stored)
+        value = torch.empty(shape, dtype=self._dtype, device=self._device)
+        for source, part in _parts(self.config, name, value, self._head):
+            part.copy_(self._tensor(source))
             self._unread.discard(source)
         return value
 
@@ -99,7 +97,7 @@ class Weights:
 
     def _find_head(self) -> str:
         """Tied weights may be stored under either name or both. If the two differ, they are not tied."""
-        (embedding,) = self._names["token_embedding"]
+        (embedding,) = _names(self.config)["token_embedding"]
         if not self.config.tied:
             return HEAD
         if HEAD not in self._places:
@@ -108,21 +106,6 @@ class Weights:
             self.config = dataclasses.replace(self.config, tied=False)
         self._unread.discard(embedding)
         return HEAD
-
-    def _sources(self, name: str) -> list[str]:
-        if name == "head.weight":
-            return [self._head]
-        if name in self._names:
-            return list(self._names[name])
-        module, _, kind = name.rpartition(".")
-        layer = re.findall(r"\d+", module)
-        return [f"{source.format(*layer)}.{kind}" for source in self._names[re.sub(r"\d+", "{}", module)]]
-
-    def _row_counts(self, parts: int, rows: int) -> list[int]:
-        if parts == 3:
-            kv_rows = self.config.kv_heads * self.config.head_size
-            return [rows - 2 * kv_rows, kv_rows, kv_rows]
-        return [rows // parts] * parts
 
     def _tensor(self, name: str) -> Tensor:
         if name not in self._places:
@@ -136,7 +119,48 @@ class Weights:
         return tensor
 
 
-def _usable_device(device: torch.device | str | None) -> torch.device:
+def write_weights(folder: Path, config: Config, parameters: Mapping[str, Tensor]) -> None:
+    """A tied head is stored as the embedding alone."""
+    head = _names(config)["token_embedding"][0] if config.tied else HEAD
+    prefix = "transformer." if config.model_type == "gpt2" else "model."
+    tensors = {
+        key if key == HEAD else prefix + key: part.to("cpu", memory_format=torch.contiguous_format, copy=True)
+        for name, value in parameters.items()
+        for key, part in _parts(config, name, value, head)
+    }
+    try:
+        save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
+    except SafetensorError as error:  # a full disk, for one
+        raise OSError(f"{folder / WEIGHTS} could not be written: {error}") from error
+
+
+def _names(config: Config) -> Mapping[str, tuple[str, ...]]:
+    return GPT2_NAMES if config.model_type == "gpt2" else LLAMA_NAMES
+
+
+def _parts(config: Config, name: str, value: Tensor, head: str) -> Iterator[tuple[str, Tensor]]:
+    """The checkpoint's tensors for one parameter, as views of it. `head` is the name of the head's weight."""
+    names = _names(config)
+    if name == "head.weight":
+        keys = [head]
+    elif name in names:
+        keys = list(names[name])
+    else:
+        module, _, kind = name.rpartition(".")
+        layer = re.findall(r"\d+", module)
+        keys = [f"{key.format(*layer)}.{kind}" for key in names[re.sub(r"\d+", "{}", module)]]
+    kv_rows = config.kv_heads * config.head_size
+    parts = (
+        value.split([len(value) - 2 * kv_rows, kv_rows, kv_rows])
+        if len(keys) == 3
+        else value.chunk(len(keys))
+    )
+    for key, part in zip(keys, parts, strict=True):
+        # GPT-2's layers store their matrices as [in, out].
+        yield key, part.t() if key.startswith("h.") else part
+
+
+def usable_device(device: torch.device | str | None) -> torch.device:
     if device is None:
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
@@ -172,16 +196,11 @@ def _locate_tensors(checkpoint: Checkpoint) -> dict[str, tuple[Path, str]]:
 
 
 def _weight_files(checkpoint: Checkpoint) -> list[Path]:
-    if single := checkpoint.find("model.safetensors"):
+    if single := checkpoint.find(WEIGHTS):
         return [single]
-    index = checkpoint.find("model.safetensors.index.json")
+    index = checkpoint.find(INDEX)
     if index is None:
         raise FileNotFoundError(
-            f"{checkpoint.name} has neither model.safetensors nor model.safetensors.index.json "
-            "(pickled .bin weights are never loaded)"
+            f"{checkpoint.name} has neither {WEIGHTS} nor {INDEX} (pickled .bin weights are never loaded)"
         )
-    shards = read_settings(index).section("weight_map")
-    for key, shard in shards.values.items():
-        if not isinstance(shard, str) or not re.fullmatch(r"[^/\\:\0]+\.safetensors", shard):
-            raise shards.error(key, "the name of a .safetensors file in the checkpoint's own folder")
-    return [checkpoint.require(shard) for shard in sorted(set(shards.values.values()))]
+    return [checkpoint.require(shard) for shard in shard_names(index)]

@@ -63,7 +63,7 @@ def positive(text: str) -> float:
 
 class _Help(argparse.RawDescriptionHelpFormatter):
     def _get_help_string(self, action: argparse.Action) -> str | None:
-        has_default = action.default not in (None, False, [], argparse.SUPPRESS)
+        has_default = action.nargs != 0 and action.default not in (None, [])
         return f"{action.help} (default: %(default)s)" if has_default else action.help
 
 
@@ -110,9 +110,24 @@ def load_tokenizer(name: str) -> Any:
 
 def load_patched(auto_class: Any, options: argparse.Namespace, **settings: Any) -> Any:
     """A model of transformers, on fastlm's kernels. Pickles and a checkpoint's own code are refused."""
-    model = auto_class.from_pretrained(
-        options.model, dtype=torch.float32, use_safetensors=True, trust_remote_code=False, **settings
-    )
+    import transformers
+
+    # Its report would print the checkpoint's own names unescaped, so the part that matters is printed here.
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        model, report = auto_class.from_pretrained(
+            options.model,
+            dtype=torch.float32,
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+            **settings,
+        )
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+    if report["missing_keys"]:
+        say(f"not in the checkpoint, so random: {', '.join(sorted(report['missing_keys']))}")
     say(str(fastlm.patch(model.to(options.device))))
     return model
 

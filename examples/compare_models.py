@@ -143,7 +143,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--order", type=common.count, default=4, help="the n of the n-gram and the feed-forward model")
     add("--width", type=common.count, default=128, help="of the embeddings; a multiple of 8")
     add("--context", type=common.count, default=64, help="tokens in a window")
-    common.add_training_options(parser, steps=1000, batch_size=16, learning_rate=3e-3)
+    common.add_training_options(parser, steps=2500, batch_size=16, learning_rate=3e-3)
     options = common.parse(parser, argv)
     if options.order < 2:
         parser.error("--order is 1; expected at least 2, for one token of history")

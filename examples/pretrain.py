@@ -21,7 +21,6 @@ import common
 import files
 import tokenizers
 import torch
-from matplotlib.figure import Figure
 from safetensors.torch import load_file, save_file
 from torch import Tensor, distributed, nn
 
@@ -139,6 +138,8 @@ def resume(model: nn.Module, folder: Path) -> torch.optim.Optimizer:
 
 
 def plot(record: dict[str, Any], path: Path) -> None:
+    from matplotlib.figure import Figure  # slow to import, and only the first process draws
+
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
     axes.plot(range(1, len(record["losses"]) + 1), record["losses"], linewidth=0.7, label="training batch")
@@ -186,6 +187,10 @@ def pretrain(options: argparse.Namespace, rank: int, processes: int) -> None:
         batch = common.random_windows(training, options.context, options.batch_size, rng)
         return loss_of(trained, batch[rank::processes], options)
 
+    if processes > 1:
+        # The wrapper's first backward pass sums in another order than the rest, so it must not be a step's.
+        batch_loss(random.Random(0)).backward()
+        optimizer.zero_grad()
     for step, loss in enumerate(common.train(trained, batch_loss, options, optimizer, start), start + 1):
         record["losses"].append(loss)
         if rank == 0 and (step % options.save_every == 0 or step == options.steps):

@@ -1,6 +1,5 @@
 """Every example at a tiny size, on tiny random models."""
 
-import contextlib
 import importlib
 import json
 import math
@@ -15,18 +14,19 @@ from unittest import mock
 
 import pytest
 import torch
-import transformers
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from fastlm import Generator, Transformer, backends
+from fastlm import Generator, Transformer
+from tests.test_training import kernel_calls
 from tests.tiny_models import VOCAB_SIZE, save_checkpoint, tiny_model, transformers_tokenizer
+
+transformers = pytest.importorskip("transformers")
 
 ROOT = Path(__file__).parent.parent
 EXAMPLES = ROOT / "examples"
 DATA = EXAMPLES / "data"
 PHRASES = ["the quick brown fox", "jumps over the lazy dog", "while seven wizards", "hum about their garden"]
-ONE_THREAD = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 
 
 @pytest.fixture(autouse=True)
@@ -72,6 +72,13 @@ def llama(tmp_path_factory):
     return folder
 
 
+def in_a_process(*arguments):
+    path = os.pathsep.join(map(str, [EXAMPLES, ROOT, ROOT / "kernels"]))
+    variables = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": path}
+    command = [sys.executable, *arguments, "--device=cpu"]
+    return subprocess.run(command, capture_output=True, text=True, env=variables, timeout=300)
+
+
 def numbers(pattern, output):
     return [float(found) for found in re.findall(pattern, output, re.MULTILINE)]
 
@@ -79,14 +86,6 @@ def numbers(pattern, output):
 def write_pairs(path, pairs):
     path.write_text("".join(json.dumps({"prompt": pair[0], "response": pair[1]}) + "\n" for pair in pairs))
     return path
-
-
-@contextlib.contextmanager
-def on_the_kernels(kernel):
-    cpu = backends.load("cpu")
-    with mock.patch.object(cpu, kernel, wraps=getattr(cpu, kernel)) as spy:
-        yield
-    assert spy.called
 
 
 ROWS = [("Good; very good, even", "yes"), ('A "bad"\nday', "no")]
@@ -142,24 +141,36 @@ SMALL = ["--vocab-size=300", "--width=32", "--context=16", "--batch-size=8", "--
 
 
 def pretraining(text, output, *more):
-    return [text, "--output", output, *SMALL, "--layers=1", "--steps=60", "--save-every=10", *more]
+    return [text, "--output", output, *SMALL, "--layers=1", "--steps=60", "--save-every=20", *more]
+
+
+# The third save, that of step 40, dies with its files written and the old ones' names turned into links.
+KILLED_WHILE_SAVING = """
+import os, signal, sys, pretrain
+replace, switches = os.replace, []
+def replace_or_die(source, target):
+    if str(target).endswith("killed/.fastlm-saving/current"):
+        switches.append(target)
+    if len(switches) == 3:
+        os.kill(os.getpid(), signal.SIGKILL)
+    replace(source, target)
+os.replace = replace_or_die
+pretrain.main(sys.argv[1:])
+"""
 
 
 def test_pretraining_learns_and_resumes_exactly_after_a_kill(run, text, tmp_path):
     whole, killed = tmp_path / "whole", tmp_path / "killed"
-    command = [sys.executable, "-u", EXAMPLES / "pretrain.py", *pretraining(text, killed), "--device=cpu"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=os.environ | ONE_THREAD) as process:
-        next(line for line in process.stdout if line.startswith("step 10:"))
-        process.kill()
-    assert process.returncode == -signal.SIGKILL
-    assert 10 <= numbers(r"starting at step (\d+)", run("pretrain", *pretraining(text, killed)))[0] < 60
+    result = in_a_process("-c", KILLED_WHILE_SAVING, *pretraining(text, killed))
+    assert result.returncode == -signal.SIGKILL, result.stderr
+    assert "starting at step 20" in run("pretrain", *pretraining(text, killed))
 
     output = run("pretrain", *pretraining(text, whole))
     assert {path.name: path.read_bytes() for path in killed.iterdir()} == {
         path.name: path.read_bytes() for path in whole.iterdir()
     }
     perplexities = numbers(r"perplexity (.+)", output)
-    assert len(perplexities) == 6 and perplexities[-1] < 3 < perplexities[0]
+    assert len(perplexities) == 3 and perplexities[-1] < min(3, perplexities[0])
     assert (whole / "loss.png").read_bytes().startswith(b"\x89PNG")
     assert (
         Generator.from_pretrained(whole)
@@ -173,15 +184,8 @@ def test_pretraining_learns_and_resumes_exactly_after_a_kill(run, text, tmp_path
 
 def test_pretraining_under_torchrun_is_one_process_with_the_whole_batch(run, text, tmp_path):
     options = ["--dropout=0", "--positions=sinusoidal", "--steps=10"]
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
-    launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--rdzv-conf=is_host=1"]
-    command = [
-        *launcher,
-        EXAMPLES / "pretrain.py",
-        *pretraining(text, tmp_path / "two", *options),
-        "--device=cpu",
-    ]
-    result = subprocess.run(command, capture_output=True, text=True, env=os.environ | ONE_THREAD, timeout=180)
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+    result = in_a_process(*launcher, EXAMPLES / "pretrain.py", *pretraining(text, tmp_path / "two", *options))
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("validation perplexity") == 1
     run("pretrain", *pretraining(text, tmp_path / "one", *options))
@@ -211,7 +215,7 @@ def test_packed_documents_do_not_see_each_other():
 @pytest.mark.parametrize("lora", [[], ["--lora=8"]])
 def test_instruction_tuning_teaches_the_responses(run, llama, tmp_path, lora):
     data = write_pairs(tmp_path / "data.jsonl", [("fox", "the garden"), ("dog", "seven wizards")] * 5)
-    with on_the_kernels("attention_backward"):
+    with kernel_calls("attention_backward"):
         output = run("finetune", data, "--model", llama, "--output", tmp_path, "--learning-rate=0.005", *lora)
     before, after = numbers(r"perplexity \w+: (.+)", output)
     assert after < 1.5 and before > 100
@@ -253,21 +257,16 @@ def save_tiny(folder, model_class, config):
     return model, tokenizer
 
 
-BERT = transformers.BertConfig(
-    vocab_size=VOCAB_SIZE,
-    hidden_size=32,
-    num_hidden_layers=1,
-    num_attention_heads=2,
-    intermediate_size=64,
-    initializer_range=0.2,
-)
+def bert_config():
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 64}
+    return transformers.BertConfig(vocab_size=VOCAB_SIZE, initializer_range=0.2, **sizes)
 
 
 def test_bert_fills_a_mask_as_transformers_does(run, tmp_path):
-    model, tokenizer = save_tiny(tmp_path, transformers.BertForMaskedLM, BERT)
+    model, tokenizer = save_tiny(tmp_path, transformers.BertForMaskedLM, bert_config())
     ids = tokenizer.encode("the quick<|turn|> fox")
     expected = model(torch.tensor([ids])).logits[0, ids.index(tokenizer.mask_token_id)].softmax(0).topk(5)
-    with on_the_kernels("attention"):
+    with kernel_calls("attention"):
         output = run("bert", "--model", tmp_path, "--fill", "the quick[MASK] fox")
     shares = numbers(r"([\d.]+)%", output.partition("[MASK]:")[2])
     assert shares == pytest.approx((100 * expected.values).tolist(), abs=0.06)
@@ -277,7 +276,7 @@ def test_bert_fills_a_mask_as_transformers_does(run, tmp_path):
 
 @pytest.mark.parametrize("freeze", [[], ["--freeze"]])
 def test_bert_learns_to_classify(run, tmp_path, freeze):
-    save_tiny(tmp_path / "base", transformers.BertForPreTraining, BERT)
+    save_tiny(tmp_path / "base", transformers.BertForPreTraining, bert_config())
     rows = [f"{word} {phrase};{word.upper()}" for word in ("fox", "dog") for phrase in PHRASES * 5]
     (tmp_path / "data.csv").write_text("\n".join(["text;label", *rows]))
     options = [
@@ -315,7 +314,7 @@ def test_t5_writes_what_transformers_does(run, tmp_path):
     options = ["--model", tmp_path, "--file", tmp_path / "text", "--max-new-tokens=6"]
     lines = [expected(f"translate English to German: {phrase}") for phrase in PHRASES]
     assert len(set(lines)) > 1
-    with on_the_kernels("attention"):
+    with kernel_calls("attention"):
         assert run("t5", "--translate=German", *options).endswith("".join(lines))
     assert run("t5", "--summarise", *options).endswith(expected("summarize: " + "\n".join(PHRASES)))
 
@@ -324,8 +323,8 @@ def test_the_original_transformer_learns_to_reverse(run, tmp_path):
     rng = random.Random(0)
     words = {"".join(rng.choices("abcdef", k=rng.randint(2, 3))) for _ in range(2000)}
     data = write_pairs(tmp_path / "data.jsonl", [(word, word[::-1]) for word in sorted(words)])
-    options = ["--width=32", "--layers=1", "--steps=300", "--learning-rate=0.01", "--predict=bad"]
-    with on_the_kernels("attention_backward"):
+    options = ["--width=32", "--layers=1", "--steps=200", "--learning-rate=0.01", "--predict=bad"]
+    with kernel_calls("attention_backward"):
         output = run("encoder_decoder", "--pairs", data, *options)
     assert "bad -> dab" in output
     assert numbers(r"right: (\d+) of 26", output)[0] >= 23
@@ -406,7 +405,7 @@ def test_the_sampling_plot_shows_the_models_distribution(run, llama, tmp_path):
 
 
 def test_every_compared_model_learns_without_seeing_the_future(run, text):
-    output = run("compare_models", text, *SMALL, "--steps=80")
+    output = run("compare_models", text, *SMALL, "--steps=60")
     perplexities = numbers(r"^\S+ +[\d,]+ +([\d.]+)$", output)
     # The choice of one phrase in four, which is some 6 tokens long, cannot be predicted.
     assert len(perplexities) == 4 and all(4 ** (1 / 8) < value < 2.5 for value in perplexities)

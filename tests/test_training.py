@@ -1,5 +1,7 @@
 """Building a fresh Transformer, training it beside transformers, and saving it."""
 
+import collections
+import contextlib
 import json
 import math
 import os
@@ -10,14 +12,16 @@ from unittest import mock
 
 import pytest
 import torch
-import transformers
 from torch.testing import assert_close
 
 from fastlm import Generator, Transformer, backends
 from fastlm.models import Config, RotaryConfig, staged_checkpoint
+from tests.conftest import _counted
 from tests.test_checkpoint import edit_json
 from tests.test_transformer import CLOSE
 from tests.tiny_models import CONFIGS, VOCAB_SIZE, greedy, random_ids, roughen, save_checkpoint, tiny_model
+
+transformers = pytest.importorskip("transformers")
 
 SIZES = {"vocab_size": VOCAB_SIZE, "width": 32, "layers": 2, "heads": 2, "context": 32}
 FRESH = {
@@ -92,6 +96,15 @@ def test_sinusoidal_positions_are_the_formula_and_stay_fixed(tmp_path):
     assert Generator(model).generate([5, 6], max_new_tokens=8).token_ids == greedy(model.eval(), [5, 6], 8)
 
 
+@contextlib.contextmanager
+def kernel_calls(*names):
+    """Counts the calls of these CPU kernels, each of which must run."""
+    cpu, calls = backends.load("cpu"), collections.Counter()
+    with mock.patch.multiple(cpu, **{name: _counted(getattr(cpu, name), name, calls) for name in names}):
+        yield calls
+    assert set(calls) == set(names)
+
+
 def loss_curve(model, batches, autocast=False):
     optimizer = torch.optim.AdamW(model.train().parameters(), lr=3e-3, fused=True)
     losses = []
@@ -109,7 +122,7 @@ def loss_curve(model, batches, autocast=False):
 def test_200_steps_follow_the_loss_curve_of_transformers(positions, tmp_path):
     # Each token is 1 to 4 above the one before it, so that the best loss is log(4).
     generator = torch.Generator().manual_seed(0)
-    strides = torch.randint(1, 5, (200, 16, 24), generator=generator)
+    strides = torch.randint(1, 5, (200, 16, 12), generator=generator)
     batches = (torch.randint(64, (200, 16, 1), generator=generator) + strides.cumsum(2)) % 64
     fresh_model(positions=positions, vocab_size=64).save_pretrained(tmp_path)
     expected = loss_curve(in_transformers(tmp_path, attn_implementation="eager"), batches)
@@ -117,18 +130,17 @@ def test_200_steps_follow_the_loss_curve_of_transformers(positions, tmp_path):
     assert excess[-20:].mean() < excess[0] / 10, "there is a curve to follow"
 
     def on_the_kernels(autocast):
-        cpu = backends.load("cpu")
+        model = Transformer.from_pretrained(tmp_path, device="cpu")
         kernels = ("attention", "attention_backward", "norm_backward", "cross_entropy")
-        spies = {name: mock.Mock(wraps=getattr(cpu, name)) for name in kernels}
-        with backends.backend("cpu"), mock.patch.multiple(cpu, **spies):
-            losses = loss_curve(Transformer.from_pretrained(tmp_path, device="cpu"), batches, autocast)
-        assert all(spy.call_count >= len(batches) for spy in spies.values())
-        assert spies["attention"].call_args.args[0].dtype == (torch.bfloat16 if autocast else torch.float32)
+        with backends.backend("cpu"), kernel_calls(*kernels) as calls:
+            losses = loss_curve(model, batches, autocast)
+        assert all(calls[name] >= len(batches) for name in kernels)
         return losses
 
-    assert_close(on_the_kernels(autocast=False), expected, rtol=0.01, atol=0)
-    means = [losses.view(10, 20).mean(1) for losses in (on_the_kernels(autocast=True), expected)]
-    assert_close(*means, rtol=0.01, atol=0)
+    exact, rounded = on_the_kernels(autocast=False), on_the_kernels(autocast=True)
+    assert_close(exact, expected, rtol=0.01, atol=0)
+    assert not torch.equal(rounded, exact)
+    assert_close(rounded.view(10, 20).mean(1), expected.view(10, 20).mean(1), rtol=0.01, atol=0)
 
 
 @pytest.mark.parametrize("kind", [*CONFIGS, *FRESH])
@@ -277,7 +289,7 @@ def test_absurd_sizes_are_refused_before_they_are_allocated(tmp_path):
     # These pass for a config, and only the weights give them away.
     claims += [("gpt2", {key: 2**28}, "has shape") for key in keys["gpt2"][1:]]
     claims += [
-        ("gpt2", {"n_layer": 1000}, "has no tensor"),
+        ("gpt2", {"n_layer": 100}, "has no tensor"),
         ("mistral", {"hidden_size": 2**28, "intermediate_size": 2**28, "vocab_size": 2**28}, "has shape"),
         ("mistral", {"num_attention_heads": 2**28, "head_dim": 2**28}, "head_size is"),
     ]

@@ -12,6 +12,7 @@ import fastlm
 from fastlm import Generator
 from fastlm.generation import decoder, engine, shared_pages
 from fastlm.generation.step import DecodeStep
+from fastlm.models.settings import MAX_SIZE
 from tests import generating
 from tests.generating import pool_of, tokens_of
 from tests.tiny_models import (
@@ -115,7 +116,7 @@ def test_the_end_of_the_context(family, device):
 
 def test_memory_follows_the_tokens_in_use(device, monkeypatch):
     monkeypatch.setattr(shared_pages, "LONGEST_RUN", 8)
-    model = tiny_model(max_position_embeddings=10**12, eos_token_id=None).to(device)
+    model = tiny_model(max_position_embeddings=MAX_SIZE, eos_token_id=None).to(device)
     generator = Generator(model, max_batch_size=2)
     generator.generate(prompts_of(*[3] * 9), max_new_tokens=2)
     assert pool_of(generator).capacity == 2

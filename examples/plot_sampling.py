@@ -18,7 +18,7 @@ import fastlm
 from fastlm.generation.tokenizer import Tokenizer
 from fastlm.models.checkpoint import Checkpoint
 
-PROMPTS = ["She opened the door and saw a", "Once upon a"]
+PROMPTS = ["She opened the door and saw a", "Thank you very"]
 SHOWN = 15
 
 

@@ -23,7 +23,7 @@ import torch
 import fastlm
 
 SENTIMENT = '"{}" Overall, this review is'
-QUESTION = "Q: {}\nA:"
+QUESTION = "Question: {}\nAnswer:"
 SUMMARY = "{}\n\ntl;dr:"
 
 
@@ -39,7 +39,19 @@ def label_probabilities(generator: fastlm.Generator, prompt: str, labels: Sequen
 
 def first_line(generator: fastlm.Generator, prompt: str, max_new_tokens: int) -> str:
     """Of the likeliest continuation. After it, a model tends to make up a question of its own."""
-    completion = generator.generate(prompt, max_new_tokens=max_new_tokens, temperature=0)
+    assert generator.tokenizer is not None
+    given = len(generator.tokenizer.encode(prompt))
+    special = torch.tensor(list(generator.tokenizer.special_ids), dtype=torch.int64)
+
+    def say_something(ids: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+        """A chat model often ends a plain prompt at once, so the first token may not be a special one."""
+        return (
+            logits.index_fill(1, special.to(logits.device), -torch.inf) if ids.shape[1] == given else logits
+        )
+
+    completion = generator.generate(
+        prompt, max_new_tokens=max_new_tokens, temperature=0, logits_processors=say_something
+    )
     return completion.text.strip().partition("\n")[0]
 
 

@@ -19,7 +19,7 @@ from torch.testing import assert_close
 
 from fastlm import Generator, Transformer
 from tests.test_training import kernel_calls
-from tests.tiny_models import VOCAB_SIZE, save_checkpoint, tiny_model, transformers_tokenizer
+from tests.tiny_models import END, VOCAB_SIZE, save_checkpoint, tiny_model, transformers_tokenizer
 
 transformers = pytest.importorskip("transformers")
 
@@ -360,8 +360,13 @@ def test_prompting_by_probabilities(run, llama, tmp_path):
 def test_prompting_by_continuation_cannot_steer_the_terminal(run, llama, tmp_path):
     prompts = []
 
-    def generate(self, prompt, **options):
+    def generate(self, prompt, logits_processors, **options):
         prompts.append(prompt)
+        ids = self.tokenizer.encode(prompt)
+        first, second = (
+            logits_processors(torch.tensor([each]), torch.zeros(1, 5)) for each in (ids, [*ids, 4])
+        )
+        assert first[0, END] == -math.inf and second[0, END] == 0
         return mock.Mock(text="\n \x1b[2Jfox\x9b\nQ: more")
 
     (tmp_path / "text").write_text("A fox.")
@@ -370,7 +375,10 @@ def test_prompting_by_continuation_cannot_steer_the_terminal(run, llama, tmp_pat
         options = ["--passage", tmp_path / "text", "--examples", solved, "--shots=1"]
         output = run("prompting", "--model", llama, "--answer=What?", *options)
         output += run("prompting", "--model", llama, "--summarise", tmp_path / "text")
-    assert prompts == ["A fox.\n\nQ: Who?\nA: A dog.\nQ: What?\nA:", "A fox.\n\ntl;dr:"]
+    assert prompts == [
+        "A fox.\n\nQuestion: Who?\nAnswer: A dog.\nQuestion: What?\nAnswer:",
+        "A fox.\n\ntl;dr:",
+    ]
     assert output == "\\x1b[2Jfox\\x9b\n" * 2
 
 

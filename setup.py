@@ -7,7 +7,6 @@ FASTLM_CUDA_ARCHS=90 narrows the GPU targets (default: 80,90, with PTX for later
 
 import importlib.util
 import os
-import platform
 import shlex
 import shutil
 import subprocess
@@ -27,14 +26,12 @@ CXX_FLAGS = ["-std=c++20", "-O3", "-fPIC", "-fvisibility=hidden", "-Wall", f"-I{
 CXX_FLAGS += shlex.split(os.environ.get("CXXFLAGS", ""))
 
 # The kernels write out each fused multiply-add, so that no result depends on what the compiler would fuse.
-KERNEL_FLAGS = ["-fopenmp", "-ffp-contract=off", "-fno-math-errno"]
+KERNEL_FLAGS = ["-fopenmp-simd", "-ffp-contract=off", "-fno-math-errno"]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 AVX512_BF16 = [*AVX512, "-mavx512bf16"]
 AMX = [*AVX512_BF16, "-mamx-tile", "-mamx-bf16"]
-INSTRUCTION_SETS: dict[str, list[str]] = {"baseline": []}
-if platform.machine() == "x86_64":
-    INSTRUCTION_SETS |= {"avx2": AVX2, "avx512": AVX512, "avx512_bf16": AVX512_BF16, "amx": AMX}
+X86_SETS = {"avx2": AVX2, "avx512": AVX512, "avx512_bf16": AVX512_BF16, "amx": AMX}
 
 Objects = dict[str, tuple[Path, list[str]]]  # object file -> its source and compiler command
 
@@ -59,15 +56,24 @@ def find_nvcc() -> str | None:
     return shutil.which("nvcc") or shutil.which("nvcc", path=f"{home}/bin")
 
 
+def instruction_sets() -> dict[str, list[str]]:
+    """Those of the compiler's target, which need not be this machine, with their flags."""
+    if not shutil.which(CXX[0]):
+        raise CompileError(f"{CXX[0]} was not found; expected a C++20 compiler there, or named by CXX")
+    target = subprocess.check_output([*CXX, *CXX_FLAGS, "-dumpmachine"], text=True)
+    return {"baseline": [], **(X86_SETS if target.startswith("x86_64") else {})}
+
+
 def cpu_recipe() -> tuple[Objects, list[str]]:
     """Every kernel source is compiled once for each instruction set, into a namespace of that name."""
     module = CSRC / "cpu/module.cpp"
-    objects = {"module.o": (module, [*binding_command(), "-fopenmp"])}
-    for name, flags in INSTRUCTION_SETS.items():
+    objects = {"module.o": (module, binding_command())}
+    for name, flags in instruction_sets().items():
         command = [*CXX, *CXX_FLAGS, *KERNEL_FLAGS, *flags, f"-DFASTLM_ISA={name}"]
         for source in sorted(set(CSRC.glob("cpu/*.cpp")) - {module}):
             objects[f"{source.stem}.{name}.o"] = (source, command)
-    return objects, [*CXX, *CXX_FLAGS, "-shared", "-fopenmp"]
+    # libgomp goes by the name of torch's copy. Named before the objects, it could be dropped as unused.
+    return objects, [*CXX, *CXX_FLAGS, "-shared", "-Wl,--no-as-needed", "-l:libgomp.so.1"]
 
 
 def cuda_recipe() -> tuple[Objects, list[str]]:

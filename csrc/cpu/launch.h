@@ -23,14 +23,8 @@ inline void advise_huge_pages([[maybe_unused]] const Tensor& out) {
 #endif
 }
 
-// A task whose tensors may hold other values each time.
-class RepeatableTask : public Task {
- public:
-  virtual void check_again() = 0;
-};
-
 template <class Call>
-class KernelTask final : public RepeatableTask {
+class KernelTask final : public Task {
  public:
   KernelTask(const Kernel<Call>& kernel, const Call& call) : kernel_(kernel), call_(call) {}
 
@@ -57,7 +51,7 @@ class Program {
     kernel(*arguments);
   }
 
-  void add(std::unique_ptr<RepeatableTask> task) {
+  void add(std::unique_ptr<Task> task) {
     list_.push_back(task.get());
     tasks_.push_back(std::move(task));
   }
@@ -70,7 +64,7 @@ class Program {
 
  private:
   std::vector<py::tuple> arguments_;
-  std::vector<std::unique_ptr<RepeatableTask>> tasks_;
+  std::vector<std::unique_ptr<Task>> tasks_;
   std::vector<Task*> list_;
 };
 

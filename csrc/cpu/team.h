@@ -1,7 +1,6 @@
 // Runs a list of planned calls on a team of threads, in one parallel region and without the GIL.
 #pragma once
 
-#include <omp.h>
 #if defined(__SANITIZE_ADDRESS__)
 #include <sanitizer/asan_interface.h>
 #endif
@@ -15,6 +14,7 @@
 
 #include "common/binding.h"
 #include "cpu/calls.h"
+#include "cpu/openmp.h"
 
 namespace fastlm::cpu {
 
@@ -91,6 +91,7 @@ class Task {
   virtual ~Task() = default;
   virtual Plan plan(int threads) const = 0;
   virtual void run(const Worker& worker) const = 0;
+  virtual void check_again() = 0;  // before a repeat, when its tensors may hold other values
 
   bool is_shared = false;  // by the whole team, or else run by its first thread alone
 };
@@ -121,7 +122,7 @@ inline void run_tasks(std::span<Task* const> tasks, int available = 0) {
   char* memory = workspace.reserve(threads * own_bytes + shared_bytes);
   char* shared = memory + threads * own_bytes;
   PatientTeam team(threads);
-  const auto work = [&](int index, int count) {
+  auto work = [&](int index, int count) {
     for (size_t place = 0; place < tasks.size(); ++place) {
       const Task& task = *tasks[place];
       if (place > 0 && count > 1 && (task.is_shared || tasks[place - 1]->is_shared)) team.wait(index, count);
@@ -138,8 +139,10 @@ inline void run_tasks(std::span<Task* const> tasks, int available = 0) {
   if (threads == 1) {
     work(0, 1);
   } else {
-#pragma omp parallel num_threads(threads)
-    work(omp_get_thread_num(), omp_get_num_threads());
+    const auto join = [](void* shared_work) noexcept {
+      (*static_cast<decltype(work)*>(shared_work))(omp_get_thread_num(), omp_get_num_threads());
+    };
+    GOMP_parallel(join, &work, threads, 0);
   }
   workspace.trim();
 }

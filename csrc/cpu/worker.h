@@ -9,6 +9,7 @@
 #endif
 
 #include "cpu/calls.h"
+#include "cpu/openmp.h"
 
 #define FASTLM_LAMBDA __attribute__((always_inline))
 
@@ -104,8 +105,12 @@ void for_tasks(const Worker& worker, int64_t count, Body body) {
     for (int64_t task = 0; task < count; ++task) body(task);
     return;
   }
-#pragma omp for schedule(monotonic : dynamic) nowait
-  for (int64_t task = 0; task < count; ++task) body(task);
+  long task, end;
+  for (bool more = GOMP_loop_dynamic_start(0, count, 1, 1, &task, &end); more;
+       more = GOMP_loop_dynamic_next(&task, &end)) {
+    body(int64_t{task});
+  }
+  GOMP_loop_end_nowait();
 }
 
 inline void barrier(const Worker& worker) {

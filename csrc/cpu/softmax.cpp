@@ -52,8 +52,8 @@ void log_softmax_row(const T* x, const T* next, T* out, int64_t width, Floats la
 
 Plan plan(const SoftmaxCall& call, int) {
   const int64_t width = call.x.shape[1];
-
-  return {call.x.shape[0] * (100 + 10.0 * width / lanes), call.log ? 0 : width * int64_t{sizeof(float)}};
+  const bool needs_row = !call.log && call.x.dtype != DType::float32;  // else the weights wait in `out`
+  return {call.x.shape[0] * (100 + 10.0 * width / lanes), needs_row ? width * int64_t{sizeof(float)} : 0};
 }
 
 void run(const SoftmaxCall& call, const Worker& worker) {

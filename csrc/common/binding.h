@@ -50,7 +50,12 @@ inline DType dtype_of(DLDataType type) {
 template <class Number>
   requires std::is_arithmetic_v<Number>
 void read(py::handle source, Number& number) {
-  number = source.cast<Number>();
+  py::detail::make_caster<Number> caster;
+  if (!caster.load(source, true)) {
+    const py::str message = "an option is {!r:.40}; expected a number that fits a C++ {}";
+    throw py::type_error(message.format(source, py::type_id<Number>()));
+  }
+  number = py::detail::cast_op<Number>(caster);
 }
 
 inline void read(py::handle source, Tensor& tensor) {
@@ -107,7 +112,9 @@ void read(py::handle source, PerRow<Value, Stored>& option) {
 }
 
 inline void read(py::handle source, Activation& activation) {
-  activation = static_cast<Activation>(source.cast<int>());
+  int number;
+  read(source, number);
+  activation = static_cast<Activation>(number);
   require(activation >= Activation::identity && activation <= Activation::relu, "unknown activation");
 }
 

@@ -11,6 +11,20 @@ inline void check_rows(const Tensor& x) {
           "the input must be floating, 2-D and not empty, with contiguous rows");
 }
 
+// In an expanded tensor, one row's result would overwrite another's.
+inline void check_writable(const auto&... outputs) {
+  const auto is_expanded = [](const Tensor& tensor) {
+    bool repeats = false;
+    for (int dimension = 0; dimension < tensor.ndim; ++dimension) {
+      if (tensor.shape[dimension] == 0) return false;
+      repeats |= tensor.shape[dimension] > 1 && tensor.stride[dimension] == 0;
+    }
+    return repeats;
+  };
+  require(!(is_expanded(outputs) || ...),
+          "an output is expanded; expected memory of its own for each element");
+}
+
 inline void check_norm_options(const Tensor& x, const NormOptions& options) {
   for (const Tensor* parameter : {&options.weight, &options.bias}) {
     require(
@@ -24,6 +38,7 @@ inline void check_norm(const Tensor& x, const Tensor& residual, const Tensor& ou
   check_rows(x);
   check_norm_options(x, options);
   require(out.is(x.dtype, {x.shape[0], x.shape[1]}), "out must be like x");
+  check_writable(out, total);
   require(bool(residual) == bool(total), "residual and total come together");
   if (!residual) return;
   const DType dtype = residual.dtype == DType::float32 ? DType::float32 : x.dtype;
@@ -34,6 +49,7 @@ inline void check_norm(const Tensor& x, const Tensor& residual, const Tensor& ou
 inline void check_softmax(const Tensor& x, const Tensor& out, const FloatPerRow& temperature) {
   check_rows(x);
   require(out.is(x.dtype, {x.shape[0], x.shape[1]}), "out must be like x");
+  check_writable(out);
   require(temperature.covers(x.shape[0]), "a temperature tensor must be [rows]");
 }
 
@@ -45,6 +61,7 @@ inline void check_sampling(const Tensor& logits, const Tensor& result, bool prob
   require(logits.shape[1] <= 1 << 22, "the vocabulary must be at most 2**22");
   require(probs ? result.is(DType::float32, {rows, logits.shape[1]}) : result.is(DType::int64, {rows}),
           "the result must be int64 [rows] for tokens, or float32 [rows, width] for probabilities");
+  check_writable(result);
   require(options.temperature.covers(rows) && options.top_k.covers(rows) && options.top_p.covers(rows) &&
               options.min_p.covers(rows) && options.seed.covers(rows) && options.offset.covers(rows),
           "a sampling option's tensor must be [rows]");
@@ -56,6 +73,7 @@ inline void check_linear(const Tensor& x, const Tensor& out, const LinearOptions
   check_norm_options(x, options.norm);
   const int64_t width = out.shape[1];
   require(out.is(x.dtype, {x.shape[0], width}) && width > 0, "out must have x's dtype and rows");
+  check_writable(out);
   require(!options.bias || options.bias.is(x.dtype, {options.gated ? 2 * width : width}),
           "bias must have x's dtype and one value for each row of the weight");
   require(!options.residual || options.residual.is(x.dtype, {x.shape[0], width}),
@@ -77,7 +95,7 @@ inline void check_attention_layout(const Tensor& q, const Tensor& k, const Tenso
   const Tensor& table = options.page_table;
   require(!table || (options.key_lengths && table.is(DType::int32, {batch, table.shape[1]})),
           "page_table must be int32 [B, pages], and needs lengths");
-  require(queries < 1 << 30 && k.shape[2] * (table ? table.shape[1] : 1) < 1 << 30,
+  require(queries < 1 << 30 && k.shape[2] < 1 << 30 && k.shape[2] * (table ? table.shape[1] : 1) < 1 << 30,
           "a sequence must be shorter than 2**30");
   require(options.left >= 0 && options.left <= 1 << 30 && options.right >= 0 && options.right <= 1 << 30,
           "each side of the window must be in [0, 2**30]");
@@ -89,6 +107,7 @@ inline void check_attention(const Tensor& q, const Tensor& k, const Tensor& v, c
   const auto [batch, heads, queries, size] = q.shape;
   require(out.is(q.dtype, {batch, heads, queries, v.shape[3]}), "out must be [B,H,Lq,Dv] in q's dtype");
   require(!lse || lse.is(DType::float32, {batch, heads, queries}), "lse must be float32 [B,H,Lq]");
+  check_writable(out, lse);
 
   const int64_t scores[4] = {batch, heads, queries, k.shape[2]};
   for (const Tensor* dense : {&options.mask, &options.bias}) {
@@ -124,6 +143,7 @@ inline void check_cache_update(const Tensor& q, const Tensor& k_cache, const Ten
                                const CacheUpdate& update, const AttentionOptions& options) {
   check_attention_layout(q, k_cache, v_cache, options);
   const auto [batch, heads, queries, size] = q.shape;
+  check_writable(k_cache, v_cache);
   require(bool(options.key_lengths), "a cache update needs lengths");
   require(update.k.is(q.dtype, {batch, k_cache.shape[1], queries, size}) &&
               update.v.is(q.dtype, {batch, k_cache.shape[1], queries, v_cache.shape[3]}),

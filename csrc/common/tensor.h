@@ -45,11 +45,12 @@ struct Tensor {
   FASTLM_INLINE bool is(DType expected, std::initializer_list<int64_t> sizes) const {
     if (dtype != expected || ndim != static_cast<int>(sizes.size())) return false;
     int dimension = 0;
+    bool is_empty = false;
     for (int64_t size : sizes) {
       if (shape[dimension++] != size) return false;
-      if (size == 0) return true;
+      is_empty |= size == 0;
     }
-    return shape[ndim - 1] == 1 || stride[ndim - 1] == 1;
+    return is_empty || shape[ndim - 1] == 1 || stride[ndim - 1] == 1;
   }
 };
 

@@ -81,6 +81,7 @@ inline void check_attention_call(AttentionCall& call) {
   require(call.options.dropout_p >= 0 && call.options.dropout_p < 1, "dropout_p must be in [0, 1)");
   require(!call.stats || call.stats.is(DType::float32, {q.shape[0], q.shape[1], q.shape[2], 2}),
           "stats must be float32 [B,H,Lq,2]");
+  check_writable(call.stats);
   measure_sequences(q, call.k, call.options);
 }
 
@@ -93,6 +94,7 @@ inline void check_attention_backward(AttentionBackwardCall& call) {
               is_like(call.grad_v, call.v) && (!call.grad_lse || is_like(call.grad_lse, call.delta)) &&
               (!call.grad_bias || is_like(call.grad_bias, call.options.bias)),
           "each gradient must be like its tensor");
+  check_writable(call.grad_q, call.grad_k, call.grad_v, call.grad_bias, call.delta);
 }
 
 inline void check_norm_backward(const NormBackwardCall& call) {
@@ -107,6 +109,7 @@ inline void check_norm_backward(const NormBackwardCall& call) {
               (!call.grad_weight || is_like(call.grad_weight, call.options.weight)) &&
               (!call.grad_bias || is_like(call.grad_bias, call.options.bias)),
           "each gradient must be like its tensor");
+  check_writable(call.grad_input);
 }
 
 inline void check_cross_entropy(const CrossEntropyCall& call) {
@@ -115,6 +118,7 @@ inline void check_cross_entropy(const CrossEntropyCall& call) {
   require(call.target.is(DType::int64, {rows}) && call.loss.is(DType::float32, {rows}) &&
               call.stats.is(DType::float32, {rows, 2}),
           "target must be int64 [rows], the loss float32 [rows] and stats float32 [rows, 2]");
+  check_writable(call.stats, call.grad_logits);
 }
 
 inline void check_matmul(const MatmulCall& call) {
@@ -129,6 +133,7 @@ inline void check_matmul(const MatmulCall& call) {
   require(!call.bias || call.bias.is(call.a.dtype, {columns}), "bias must be [columns] in a's dtype");
   require(call.out.is(call.a.dtype, {rows, columns}) || call.out.is(DType::float32, {rows, columns}),
           "out must be [rows, columns] in a's dtype or float32");
+  check_writable(call.out);
 }
 
 inline void check_cache_append(const CacheAppendCall& call) {
@@ -136,6 +141,7 @@ inline void check_cache_append(const CacheAppendCall& call) {
   check_cached_layout(call.k_cache, call.key_lengths, call.page_table);
   if (!call.update.cos) return;
   require(call.rotated_q.is(call.q.dtype, {batch, heads, queries, size}), "rotated_q must be like q");
+  check_writable(call.rotated_q);
   for (int64_t sequence = 0; sequence < batch; ++sequence) {
     require_within(*call.key_lengths.at<const int32_t>(sequence), 0, call.update.cos.shape[0],
                    "the rotary positions in cos and sin", [&] { return element("lengths", sequence); });
@@ -153,12 +159,14 @@ inline void check_rotary(const RotaryCall& call) {
   require(2 * pairs <= size && call.cos.is(DType::float32, {tables, length, pairs}) &&
               call.sin.is(DType::float32, {tables, length, pairs}),
           "cos and sin must be float32 [1 or B, L, R], with 2R <= D");
+  check_writable(call.out);
 }
 
 inline void check_gated_activation(const GatedActivationCall& call) {
   const Tensor& gate = call.gate;
   check_rows(gate);
   require(is_like(call.up, gate) && is_like(call.out, gate), "up and out must be like gate");
+  check_writable(call.out, call.grad_up);
 }
 
 inline void check_packed_dtype(const PackedWeight& weight, const Tensor& rows) {
@@ -181,6 +189,7 @@ inline void check_packed_rows(const PackedRowsCall& call) {
   require(!call.packed.gated, "a gated weight has no rows to look up");
   require(call.ids.is(DType::int64, {count}) && call.out.is(call.out.dtype, {count, call.packed.depth}),
           "ids must be contiguous int64, and out must be [ids, in features]");
+  check_writable(call.out);
   for (int64_t index = 0; index < count; ++index) {
     require_within(*call.ids.at<const int64_t>(index), 0, call.packed.rows - 1, "a row of the weight",
                    [&] { return element("ids", index); });

@@ -35,6 +35,10 @@ struct PackedHeader {
   }
 };
 
+inline bool is_aligned(const Tensor& packed) {
+  return reinterpret_cast<uintptr_t>(packed.data) % alignof(uint32_t) == 0;
+}
+
 inline PackedWeight open_packed(const Tensor& packed) {
   constexpr const char* message = "the weight was not packed by the cpu back end";
   const int64_t size = packed.shape[0];
@@ -47,7 +51,14 @@ inline PackedWeight open_packed(const Tensor& packed) {
               (packed.dtype == DType::bfloat16 && header.outliers > 0 && header.outliers < size),
           message);
   require(header.elements(packed.dtype) == size, message);
-  return header.weight(static_cast<char*>(packed.data) + sizeof header, packed.dtype);
+  require(is_aligned(packed), message);
+  const PackedWeight weight = header.weight(static_cast<char*>(packed.data) + sizeof header, packed.dtype);
+  if (const Coding& coding = weight.coding; coding.is_used) {
+    // Then every walk over the outliers starts and ends inside the tensor.
+    const uint32_t latest = *std::max_element(coding.first_outliers, coding.outliers);
+    require(latest < header.outliers && coding.outliers[header.outliers - 1] == Coding::end_mark, message);
+  }
+  return weight;
 }
 
 // `allocate` makes a flat tensor of so many elements in this dtype.
@@ -56,10 +67,10 @@ inline std::pair<py::object, PackedWeight> new_packed(const PackedHeader& header
   py::object result = allocate(header.elements(dtype));
   Tensor packed;
   binding::read(result, packed);
-  require(packed.is(dtype, {header.elements(dtype)}),
-          "allocate must return a flat tensor in the weight's dtype");
+  require(packed.is(dtype, {header.elements(dtype)}) && is_aligned(packed),
+          "allocate must return a flat, aligned tensor in the weight's dtype");
   std::memcpy(packed.data, &header, sizeof header);
-  return {result, open_packed(packed)};
+  return {result, header.weight(static_cast<char*>(packed.data) + sizeof header, dtype)};
 }
 
 inline py::object pack_weight(const Kernels& kernels, const Tensor& weight, bool gated,
@@ -67,6 +78,9 @@ inline py::object pack_weight(const Kernels& kernels, const Tensor& weight, bool
   const auto [rows, depth] = std::pair(weight.shape[0], weight.shape[1]);
   require(weight.is_floating() && weight.ndim == 2 && rows > 0 && depth > 0,
           "the weight must be floating, 2-D and not empty");
+  // Only an expanded weight can be larger, and its size in bytes would overflow.
+  require(rows <= INT32_MAX && depth <= INT32_MAX && rows * depth < int64_t{1} << 48,
+          "the weight is too large to pack");
   require(!gated || rows % 2 == 0, "a gated weight must have an even number of rows");
   const auto [result, packed] = new_packed({rows, depth, gated, 0, {}, {}}, weight.dtype, allocate);
   launch(kernels.pack_weight, {weight, packed});

@@ -56,7 +56,8 @@ def _torch_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
 
 
 def _launch(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, adds: bool) -> bool:
-    return a.numel() > 0 and backends.launch("matmul", _operand(a), _operand(b), bias, out, adds)
+    filled = a.numel() > 0 and b.numel() > 0
+    return filled and backends.launch("matmul", _operand(a), _operand(b), bias, out, adds)
 
 
 def _operand(matrix: Tensor) -> Tensor:

@@ -149,7 +149,7 @@ def _int32(tensor: Tensor) -> Tensor:
     if tensor.dtype is not torch.int32:
         # Clamped, so that a value out of range cannot wrap into range.
         tensor = tensor.clamp(-1, 2**31 - 1).int()
-    return tensor.contiguous()
+    return contiguous(tensor)
 
 
 def check_cache_values(k_cache: Tensor, options: AttentionOptions, update: CacheUpdate | None) -> None:

@@ -183,6 +183,9 @@ def paged_attention(
         page_table=page_table,
     )
     update = arguments.cache_update(q, v_cache, k, v, cos, sin)
+    if update is not None:
+        checks.check_writable("k_cache", k_cache)
+        checks.check_writable("v_cache", v_cache)
     way = dispatch.route(q, k_cache, v_cache, page_table, lengths, k, v, cos, sin, alibi_slopes, sinks)
     if way == dispatch.DIRECT:
         out, lse = _attend_to_cache(q, k_cache, v_cache, update, options, return_lse)

@@ -72,6 +72,14 @@ def check_rows(name: str, tensor: Any) -> int:
     raise shape_error(name, tensor, "at least one dimension")
 
 
+def check_writable(name: str, tensor: Tensor) -> None:
+    strides = tensor.stride()
+    if 0 not in strides or not tensor.numel():
+        return
+    if any(size > 1 and not stride for size, stride in zip(tensor.shape, strides, strict=True)):
+        raise ValueError(f"{name} is expanded, with strides {strides}; expected memory for each element")
+
+
 def companion_dtypes(dtype: torch.dtype) -> tuple[torch.dtype, ...]:
     """The dtypes allowed for a parameter, residual or bias beside an input of this dtype."""
     if dtype in HALF:
@@ -85,7 +93,10 @@ def number(name: str, value: Any, allowed: Range) -> float:
             value, (int, numbers.Real, torch.SymFloat, torch.SymInt)
         ):
             raise TypeError(f"{name} is a {type(value).__name__}; expected {allowed.text}")
-        value = torch.sym_float(value)
+        try:
+            value = torch.sym_float(value)
+        except OverflowError:
+            raise ValueError(f"{name} is beyond the range of a float; expected {allowed.text}") from None
     if not allowed.holds(value):
         raise ValueError(f"{name} is {value}; expected {allowed.text}")
     return value
@@ -93,9 +104,11 @@ def number(name: str, value: Any, allowed: Range) -> float:
 
 def integer(name: str, value: Any, lowest: int, highest: float = math.inf) -> int:
     if type(value) is not int:
-        if isinstance(value, bool) or not hasattr(value, "__index__"):
-            raise TypeError(f"{name} is a {type(value).__name__}; expected an integer")
-        value = operator.index(value)
+        try:
+            # An array has __index__ whatever it holds, so only the attempt tells.
+            value = operator.index(None if isinstance(value, bool) else value)  # type: ignore[arg-type]
+        except TypeError:
+            raise TypeError(f"{name} is a {type(value).__name__}; expected an integer") from None
     if not lowest <= value <= highest:
         expected = f"at least {lowest}" if highest == math.inf else f"an integer in [{lowest}, {highest}]"
         raise ValueError(f"{name} is {value}; expected {expected}")

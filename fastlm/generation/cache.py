@@ -14,6 +14,7 @@ from fastlm.models.layouts import CachedLayout
 from fastlm.models.positions import rotary_tables
 
 PAGE_SIZE = 64
+LARGEST_PAGE = 1 << 16  # a sequence takes a whole page, and its rotary tables, for its first token
 
 
 class PagePool:
@@ -128,8 +129,8 @@ class KVCache:
     def __init__(self, model: Transformer, *, page_size: int = PAGE_SIZE) -> None:
         if not isinstance(model, Transformer):
             raise TypeError(f"model is a {type(model).__name__}; expected a fastlm.Transformer")
-        if type(page_size) is not int or page_size < 1:
-            raise ValueError(f"page_size is {page_size!r}; expected an integer of at least 1")
+        if type(page_size) is not int or not 1 <= page_size <= LARGEST_PAGE:
+            raise ValueError(f"page_size is {page_size!r}; expected an integer from 1 to {LARGEST_PAGE}")
         self.pool = PagePool(model, page_size)
         self.lengths: list[int] = []
         self._pages: list[list[int]] = []
@@ -139,6 +140,9 @@ class KVCache:
 
         They describe max(counts) new tokens for each sequence, of which the last are padding.
         """
+        is_list = isinstance(counts, list | tuple)
+        if not (is_list and all(type(count) is int and count >= 0 for count in counts) and any(counts)):
+            raise ValueError(f"counts is {counts!r:.60}; expected integers of at least 0, not all of them 0")
         lengths = self.lengths or [0] * len(counts)
         if len(counts) != len(lengths):
             raise ValueError(f"the batch has {len(counts)} sequences; expected the cache's {len(lengths)}")

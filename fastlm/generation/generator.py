@@ -14,7 +14,7 @@ from fastlm.generation.engine import Engine
 from fastlm.generation.request import Defaults, Options, plain
 from fastlm.generation.results import Chunk, Completion, Reader, join
 from fastlm.generation.scheduler import Scheduler
-from fastlm.generation.tokenizer import Message, Tokenizer
+from fastlm.generation.tokenizer import Message, Tokenizer, check_messages
 from fastlm.models import Config, Transformer
 from fastlm.models.checkpoint import Checkpoint
 from fastlm.ops import checks
@@ -23,6 +23,7 @@ Prompt = str | Sequence[int]
 Chunks = typing.Generator[Chunk, None, None]
 
 DEFAULT_BATCH_SIZE = 64
+LONG_TEXT = 1 << 16  # characters; a shorter text is tokenized in milliseconds
 
 
 class Generator:
@@ -32,7 +33,7 @@ class Generator:
     The prompts of all calls share one batch. Those that do not fit it wait their turn.
 
     max_batch_size: the most prompts that are decoded together.
-    cache_bytes: the KV cache's budget. By default, half of the machine's memory or of a GPU's free memory.
+    cache_bytes: the KV cache's budget. By default, half of the memory allowed or of a GPU's free memory.
     reuse_prefixes: compute the common start of several prompts once, in one call or over several.
     speculate: on the CPU, check several guessed tokens in a step where text repeats. It changes no token.
 
@@ -162,7 +163,11 @@ class Generator:
 
     def chat_prompt(self, messages: Sequence[Message]) -> list[int]:
         """The token ids that `chat` continues, to be passed to `stream`."""
-        return self._require_tokenizer("chat").encode_chat(messages)
+        tokenizer = self._require_tokenizer("chat")
+        check_messages(messages)
+        for index, message in enumerate(messages):
+            self._check_start_fits(message["content"], f"messages[{index}]")
+        return tokenizer.encode_chat(messages)
 
     def score(self, prompt: Prompt, continuations: Sequence[Prompt]) -> list[float]:
         """The natural logarithm of each continuation's probability after the prompt.
@@ -191,6 +196,8 @@ class Generator:
         """
         if type(context) is not int or not 2 <= context <= self.config.context:
             raise ValueError(f"context is {context!r}; expected an integer from 2 to {self.config.context}")
+        if progress is not None and not callable(progress):
+            raise TypeError(f"progress is a {type(progress).__name__}; expected a function or None")
         tokens = self._ids(text, "the text", add_special_tokens=False)
         if len(tokens) < 2:
             raise ValueError(f"the text has {len(tokens)} tokens; expected at least 2")
@@ -229,14 +236,17 @@ class Generator:
         text = plain(text)
         if not isinstance(text, list | tuple | range):
             raise TypeError(f"{name} is a {type(text).__name__}; expected a string or a list of token ids")
-        ids = [token if type(token) is int else plain(token) for token in text]
+        ids = []
         vocab_size = self.config.vocab_size
-        for token in ids:
+        for each in text:
+            token = each if type(each) is int else plain(each)
             if type(token) is not int or not 0 <= token < vocab_size:
                 raise ValueError(f"{name} holds {token!r:.40}; expected token ids in [0, {vocab_size})")
+            ids.append(token)
         return ids
 
     def _prompt_ids(self, prompt: Any, name: str) -> list[int]:
+        self._check_start_fits(prompt, name)
         ids = self._ids(prompt, name, add_special_tokens=True)
         if not ids:
             start = (self._defaults.start_tokens or self._defaults.end_tokens)[:1]
@@ -248,11 +258,22 @@ class Generator:
 
     def _continuation_ids(self, prompt: Any, given: list[int], continuation: Any, name: str) -> list[int]:
         """Read after the prompt where that splits cleanly, as some tokenizers put a space before any text."""
+        self._check_start_fits(continuation, name)
         if isinstance(prompt, str) and isinstance(continuation, str):
             joined = self._ids(prompt + continuation, name, add_special_tokens=True)
             if joined[: len(given)] == given:
                 return joined[len(given) :]
         return self._ids(continuation, name, add_special_tokens=False)
+
+    def _check_start_fits(self, text: Any, name: str) -> None:
+        """Refuses a vast text from its start alone: a tokenizer takes hundreds of bytes a character, and ends
+        the process if it cannot have them. The margin of two covers a cut that splits a token."""
+        context = self.config.context
+        length = max(LONG_TEXT, 16 * context)
+        while isinstance(text, str) and length < len(text):
+            if len(self._require_tokenizer(name).encode(text[:length])) > 2 * context:
+                raise ValueError(f"{name} has over {2 * context} tokens; the model's context is {context}")
+            length *= 4
 
     def _check_fits(self, ids: list[int], name: str) -> None:
         if len(ids) > self.config.context:

@@ -73,12 +73,11 @@ class Tokenizer:
         return self._backend.decode(ids)
 
     def encode_chat(self, messages: Sequence[Message]) -> list[int]:
-        """The prompt for the assistant's next turn. Only the template can put special tokens in it."""
+        """The prompt after checked messages. Only the template can put special tokens in it."""
         from fastlm.generation.chat import render  # jinja2 is slow to import
 
         if self._template is None:
             raise ValueError("this model has no chat template; use generate, or an instruction-tuned model")
-        _check_messages(messages)
         spellings: dict[str, str] = {}
         text = render(self._template, self._disguise(messages, spellings), self._named_tokens)
         encoding = self._encoding(text)
@@ -134,7 +133,9 @@ class Tokenizer:
         try:
             text.encode()
         except UnicodeEncodeError as error:
-            raise ValueError(f"the text is not valid Unicode at character {error.start}") from error
+            raise ValueError(
+                f"the text is not valid Unicode at character {error.start}; expected no lone surrogate"
+            ) from error
         return self._backend.encode(text, add_special_tokens=add_special_tokens)
 
     @functools.cached_property
@@ -173,7 +174,7 @@ def _default_template(template: Any) -> str | None:
     return template or None
 
 
-def _check_messages(messages: Any) -> None:
+def check_messages(messages: Any) -> None:
     expected = 'like {"role": "user", "content": "Hello"}'
     if not isinstance(messages, list | tuple) or not messages:
         raise ValueError(f"messages is {messages!r:.60}; expected a list of one or more {expected}")

@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import os
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fastlm.generation.memory import allowed_memory
 from fastlm.generation.replay import ReplayedStep
 
 # torch allows one graph capture at a time in a process.
@@ -36,7 +36,7 @@ class Queue:
 
     def memory(self) -> int:
         """The bytes that there may be for a cache."""
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return allowed_memory()
 
     def is_invariant(self, back_ends: tuple[str, ...]) -> bool:
         """Whether a step's result is at hand at once, with the same bits for a row in any batch."""

@@ -15,7 +15,7 @@ WITH_ASAN = ASAN_OPTIONS=detect_leaks=0:quarantine_size_mb=16:malloc_context_siz
   LD_PRELOAD="$(shell $(CXX) -print-file-name=libasan.so) $(shell $(CXX) -print-file-name=libstdc++.so)"
 
 .PHONY: install demo test test-cpu test-sanitized test-triton test-triton-latest test-cuda lint bench clean
-.PHONY: gpu gpu-build gpu-test gpu-sanitize gpu-bench
+.PHONY: test-install test-aarch64 gpu gpu-build gpu-test gpu-sanitize gpu-bench
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -50,6 +50,34 @@ $(LATEST_TRITON): | $(VENV)/installed
 
 test-cuda: install
 	$(WITH_ASAN) OMP_NUM_THREADS=1 $(PYTEST) -n auto --capture=sys -m emulated
+
+# Installs as a new user would, outside the checkout, and generates text. FROM may be a wheel or an sdist too.
+FROM ?= git+file://$(CURDIR)
+TORCH ?= $(shell grep ^torch constraints.txt)
+test-install:
+	home=$$(mktemp -d) && trap 'rm -r $$home' EXIT && $(PYTHON) -m venv $$home && \
+	  $$home/bin/pip install -q '$(TORCH)' '$(FROM)' && cd $$home && unset PYTHONPATH && \
+	  bin/fastlm info && bin/python -I $(CURDIR)/tests/installed.py
+
+# Debian's arm64 Python runs the kernels' tests under qemu-user, and borrows pure Python packages from $(VENV).
+# Needs the Debian packages g++-aarch64-linux-gnu, qemu-user and mmdebstrap.
+ARM := $(abspath build/aarch64)
+ARM_TESTS ?= -k 'cpu-baseline and test_case' $(shell grep -l '^def test_case.target' tests/test_*.py)
+test-aarch64: $(VENV)/installed $(ARM)/system $(ARM)/packages
+	CXX=aarch64-linux-gnu-g++ CXXFLAGS='-I$(ARM)/system/usr/include/python3.11 -idirafter $(ARM)/system/usr/include' \
+	  $(BIN)/python -c 'import setup; setup.build_with_ninja("aarch64", *setup.cpu_recipe()).replace("$(ARM)/_cpu.so")'
+	cp $(ARM)/_cpu.so fastlm/_cpu.cpython-311-aarch64-linux-gnu.so
+	PYTHONPATH=$(ARM)/packages:$$(echo $(VENV)/lib/python*/site-packages) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+	  qemu-aarch64 -cpu neoverse-n1 -L $(ARM)/system $(ARM)/system/usr/bin/python3.11 -m pytest -q $(ARM_TESTS)
+
+$(ARM)/system:
+	mkdir -p $(ARM)
+	mmdebstrap --variant=extract --arch=arm64 --include=python3,libpython3-dev,libgomp1,libstdc++6 bookworm $@
+
+# PyPI's later releases for aarch64 do not import without gigabytes of CUDA libraries.
+$(ARM)/packages: | $(VENV)/installed
+	$(BIN)/python -m pip install -q --no-deps --target $@ --python-version 3.11 --platform manylinux_2_28_aarch64 \
+	  torch==2.10.0 numpy
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check

@@ -57,7 +57,7 @@ TORCH ?= $(shell grep ^torch constraints.txt)
 test-install:
 	home=$$(mktemp -d) && trap 'rm -r $$home' EXIT && $(PYTHON) -m venv $$home && \
 	  $$home/bin/pip install -q '$(TORCH)' '$(FROM)' && cd $$home && unset PYTHONPATH && \
-	  bin/fastlm info && bin/python -I $(CURDIR)/tests/installed.py
+	  bin/fastlm info && bin/fastlm check && bin/python -I $(CURDIR)/tests/installed.py
 
 # Debian's arm64 Python runs the kernels' tests under qemu-user, and borrows pure Python packages from $(VENV).
 # Needs the Debian packages g++-aarch64-linux-gnu, qemu-user and mmdebstrap.

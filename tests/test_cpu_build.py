@@ -35,7 +35,8 @@ def test_wide_instructions_stay_in_their_own_namespace():
     found = set()
     for name, code in functions(cpu.extension.__file__):
         needed = next(isa for isa in reversed(SETS) if re.search(SIGNS[isa], code, flags=re.MULTILINE))
-        owner = re.search(rf"fastlm::cpu::({'|'.join(SETS)})::", name)
+        # objdump leaves some of clang's names mangled.
+        owner = re.search(rf"(?:fastlm::cpu::|6fastlm3cpu\d+)({'|'.join(reversed(SETS))})", name)
         assert SETS.index(needed) <= SETS.index(owner[1] if owner else "baseline"), f"{name} needs {needed}"
         found.add(needed)
     assert found == set(SETS)

@@ -30,7 +30,7 @@ KERNEL_FLAGS = ["-fopenmp-simd", "-ffp-contract=off", "-fno-math-errno"]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 AVX512_BF16 = [*AVX512, "-mavx512bf16"]
-AMX = [*AVX512_BF16, "-mamx-tile", "-mamx-bf16"]
+AMX = [*AVX512_BF16, "-mamx-tile", "-mamx-bf16", "-D__AMX_BF16__=1"]  # clang 14 spells the macro otherwise
 X86_SETS = {"avx2": AVX2, "avx512": AVX512, "avx512_bf16": AVX512_BF16, "amx": AMX}
 
 Objects = dict[str, tuple[Path, list[str]]]  # object file -> its source and compiler command

@@ -180,6 +180,9 @@ def paged_attention(
         page_table=page_table,
     )
     update = arguments.cache_update(q, v_cache, k, v, cos, sin)
+    if update is not None:
+        checks.check_writable("k_cache", k_cache)
+        checks.check_writable("v_cache", v_cache)
     sources = (k, v, cos, sin, alibi_slopes, sinks)
     way = dispatch.route(q, k_cache, v_cache, page_table, lengths, *sources)
     if way == dispatch.DIRECT:

@@ -2,13 +2,15 @@
 
 import copy
 
+import pytest
 import torch
-import transformers
 
 import fastlm
 from fastlm.validation import assert_accurate
 from tests.support import watch_kernels
 from tests.tiny_models import roughen
+
+transformers = pytest.importorskip("transformers")
 
 DECODER = {
     "vocab_size": 96,

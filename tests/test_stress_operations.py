@@ -69,7 +69,7 @@ WITHOUT_GRADIENTS = ("paged_attention", "sample", "sampling_probs")
 
 def test_every_operation_has_a_valid_call():
     operations = {name for name in fastlm.__all__ if inspect.isfunction(getattr(fastlm, name))}
-    assert operations - {"backend"} == set(CALLS)
+    assert operations - {"backend", "patch", "unpatch"} == set(CALLS)
     for name, arguments in CALLS.items():
         run(name, pytree.tree_map_only(Tensor, Tensor.clone, arguments), differentiates=True)
 

@@ -154,3 +154,12 @@ IDS = torch.tensor([[5, 6, 7]])
 def test_bad_input(ids, inputs, error, message):
     with pytest.raises(error, match=message):
         tiny_model("gpt2")(ids, **inputs)
+
+
+@pytest.mark.parametrize("other", [lambda: tiny_model("llama3"), lambda: tiny_model().bfloat16()])
+def test_another_models_cache_is_refused(other):
+    ids = torch.tensor([[3, 4]])
+    with pytest.raises(ValueError, match="made for another model"):
+        tiny_model()(ids, cache=fastlm.KVCache(other()))
+    with pytest.raises(TypeError, match="cache is a list"):
+        tiny_model()(ids, cache=[])

@@ -5,10 +5,8 @@ import pickle
 
 import pytest
 import torch
-import transformers
 
 import fastlm
-import fastlm.transformers
 from tests.patched_models import (
     CAUSAL,
     MASKED,
@@ -18,8 +16,11 @@ from tests.patched_models import (
     logits_and_gradients,
     text_inputs,
     tiny,
+    transformers,
 )
 from tests.support import watch_kernels
+
+pytest.importorskip("fastlm.transformers")
 
 GENERATING = [family for family, (task, _) in TINY.items() if task != MASKED]
 BOTH_PASSES = {"attention", "attention_backward", "norm", "norm_backward"}

@@ -31,7 +31,7 @@ def write_plot(path: Path, title: str, rows: Sequence[Row]) -> None:
             cases.setdefault(name, {})[dtype] = ratio
     figure = Figure(figsize=(8, 1.5 + 0.38 * len(cases)), layout="constrained")
     axes = figure.subplots()
-    bars = {}
+    bars: dict[str, Any] = {}
     for place, ratios in enumerate(cases.values()):
         height = 0.8 / len(ratios)
         for index, (dtype, ratio) in enumerate(ratios.items()):
@@ -49,7 +49,6 @@ def write_plot(path: Path, title: str, rows: Sequence[Row]) -> None:
     axes.set_xlabel("the fastest rival's time / fastlm's")
     axes.spines[["top", "right"]].set_visible(False)
     figure.suptitle(title, fontsize=10, parse_math=False)
-    corner: Any = "outside lower right"  # which matplotlib takes, and its annotations leave out
-    figure.legend(list(bars.values()), list(bars), loc=corner, ncols=3, frameon=False)
+    figure.legend(list(bars.values()), list(bars), loc="outside lower right", ncols=3, frameon=False)
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=110)

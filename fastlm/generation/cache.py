@@ -135,6 +135,10 @@ class KVCache:
         self.lengths: list[int] = []
         self._pages: list[list[int]] = []
 
+    def serves(self, model: Transformer) -> bool:
+        pool = self.pool
+        return (pool.config, pool.dtype, pool.device) == (model.config, model.dtype, model.device)
+
     def extend(self, counts: list[int]) -> CachedLayout:
         """Lengthens sequence b by counts[b] tokens, and returns the arguments for `paged_attention`.
 

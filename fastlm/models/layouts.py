@@ -1,6 +1,6 @@
 """How the rows of the hidden state [tokens, width] form sequences, and so how they attend to each other."""
 
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from torch import Tensor
 
@@ -69,8 +69,12 @@ class CachedLayout(NamedTuple):
 Layout = DenseLayout | PackedLayout | CachedLayout
 
 
+@runtime_checkable
 class Cache(Protocol):
     """What a Transformer needs of a KVCache."""
+
+    def serves(self, model: Any) -> bool:
+        """Whether it was made for a model of this config, dtype and device."""
 
     def extend(self, counts: list[int]) -> CachedLayout:
         """Lengthens sequence b by counts[b] tokens. The layout takes max(counts) each, padding last."""

@@ -12,7 +12,8 @@ from torch.nn import functional
 
 import fastlm
 from fastlm.models.checkpoint import Checkpoint
-from fastlm.models.config import TOKEN_IDS, Config
+from fastlm.models.config import Config
+from fastlm.models.config_json import TOKEN_IDS
 from fastlm.models.layers import Layer, Norm, Projection, parameter
 from fastlm.models.layouts import Cache, CachedLayout, DenseLayout, Layout, PackedLayout
 from fastlm.models.positions import rotary_tables, sinusoids
@@ -172,6 +173,10 @@ class Transformer(nn.Module):
         if cache is not None:
             if labels is not None or position_ids is not None:
                 raise ValueError("a cache came with labels or position_ids; expected neither with a cache")
+            if not isinstance(cache, Cache):
+                raise TypeError(f"cache is a {type(cache).__name__}; expected a fastlm.KVCache")
+            if not cache.serves(self):
+                raise ValueError("cache was made for another model, dtype or device; expected KVCache(model)")
             return Output(self._continue(input_ids, real, cache), None)
         if labels is not None:
             self._check_indices("labels", labels, shape, self.config.vocab_size, also=IGNORED_LABEL)

@@ -110,7 +110,7 @@ def assert_same_when_patched(model, run, dtypes=(torch.float32, torch.bfloat16))
         del explicit
         report = fastlm.patch(model)
         assert all("loss" in reason for reason in report.left.values()), report
-        with watch_kernels() as kernels:
+        with watch_kernels(force=True) as kernels:
             actual = run(model)
         fastlm.unpatch(model)
         for name in exact:

@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
+from fastlm import backends
 from fastlm.bench import check
 from fastlm.validation import CASES
 from tests.triton_support.guards import GUARD, MARGIN
@@ -73,9 +74,9 @@ def guarded_outputs():
 
 
 @contextlib.contextmanager
-def watch_kernels():
-    """Collects the names of the CPU kernels that run inside."""
+def watch_kernels(force=False):
+    """Collects the names of the CPU kernels that run inside. With `force`, small calls reach them too."""
     names = set()
-    with check.watch_kernels() as served:
+    with check.watch_kernels() as served, backends.backend("cpu") if force else contextlib.nullcontext():
         yield names
     names.update(label.removeprefix("cpu.") for label in served)

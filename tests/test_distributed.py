@@ -55,11 +55,11 @@ def rank_main(rank, store):
         fastlm.patch(model)
         model = spread(model, mesh)
         own = ids if spread is tensor_parallel else ids.chunk(2)[rank]
-        with watch_kernels() as kernels:
+        with watch_kernels(force=True) as kernels:
             torch.testing.assert_close(trained(model, own), expected, atol=1e-5, rtol=1e-4)
         assert {"attention_backward", "norm_backward", "cross_entropy_backward"} <= kernels, spread
         fastlm.unpatch(model)
-        with watch_kernels() as kernels:
+        with watch_kernels(force=True) as kernels:
             trained(model, own)
         assert not kernels, spread
     distributed.destroy_process_group()

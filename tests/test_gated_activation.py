@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import fastlm
+from fastlm.ops.gated_activation import activate
 from fastlm.options import ACTIVATIONS
 from fastlm.validation.rows import check_gated_activation
 from tests.support import assert_values, cases, not_cuda, only, seeds
@@ -54,3 +55,14 @@ def test_bad_input():
         fastlm.gated_activation(gate, gate.half())
     with pytest.raises(ValueError, match="activation is 'swish'; expected one of identity, silu"):
         fastlm.gated_activation(gate, gate, "swish")
+
+
+@only("cpu")
+@pytest.mark.parametrize("name", ["silu", "gelu", "gelu_tanh"])
+@pytest.mark.parametrize("width", [3, 5])
+def test_an_activation_alone_is_a_gate_on_ones(target, dtype, name, width):
+    x = target.trial(dtype).normal(2000, 5)[:, :width].requires_grad_()
+    alone, gated = activate(x, ACTIVATIONS.index(name)), fastlm.gated_activation(x, torch.ones_like(x), name)
+    assert torch.equal(alone, gated)
+    assert torch.equal(*(torch.autograd.grad(out, x, x)[0] for out in (alone, gated)))
+    assert target.calls == {"gated_activation": 2, "gated_activation_backward": 2}

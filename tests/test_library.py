@@ -61,7 +61,8 @@ def test_a_compiled_graph_runs_the_kernels(function, x):
 @every_operation
 def test_an_exported_program_is_saved_and_runs_the_kernels(function, x):
     file = io.BytesIO()
-    torch.export.save(torch.export.export(Function(function), (x,)), file)
+    with fastlm.backend("cpu"):
+        torch.export.save(torch.export.export(Function(function), (x,)), file)
     file.seek(0)
     assert_same_kernels_and_results(torch.export.load(file).module(), function, x)
 
@@ -74,7 +75,7 @@ def test_exporting_under_the_reference_leaves_only_torchs_operators(x):
 
 
 def test_opcheck_on_every_operator(x):
-    with Recorder() as recorder:
+    with fastlm.backend("cpu"), Recorder() as recorder:
         for function in OPERATIONS.values():
             results(function, x, False)
             results(function, x, function in DIFFERENTIABLE.values())

@@ -57,3 +57,11 @@ def test_the_gradient_of_a_sum_and_a_result_changed_in_place(target, shape):
     inputs = [target.trial().normal(*size).requires_grad_() for size in (shape, (5, 8), (5,))]
     results = (linear(*inputs).relu_().sum() for linear in (fastlm.linear, functional.linear))
     torch.testing.assert_close(*(torch.autograd.grad(result, inputs) for result in results))
+
+
+@only("cpu")
+@pytest.mark.parametrize(("rows", "features", "outputs"), [(1, 300, 1100), (3, 33, 31), (8, 17000, 70)])
+def test_few_rows_on_a_transposed_weight_give_the_bits_of_many(target, dtype, rows, features, outputs):
+    trial = target.trial(dtype)
+    x, weight, bias = trial.normal(40, features), trial.normal(features, outputs).T, trial.normal(outputs)
+    assert torch.equal(fastlm.linear(x[:rows], weight, bias), fastlm.linear(x, weight, bias)[:rows])

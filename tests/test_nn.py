@@ -153,7 +153,7 @@ def assert_like(make, arguments, kernel, train=False):
     for first, second in zip(modules[0].parameters(), modules[1].parameters(), strict=True):
         second.data.copy_(first.data.add_(0.1 * torch.randn_like(first)))
     modules[0] = pickle.loads(pickle.dumps(modules[0]))
-    with watch_kernels() as kernels:
+    with watch_kernels(force=True) as kernels:
         actual = with_gradients(modules[0], arguments, torch.float32, list(modules[0].parameters()))
     expected = with_gradients(modules[1].double(), arguments, torch.float64, list(modules[1].parameters()))
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4, check_dtype=False)
@@ -300,7 +300,7 @@ def test_torchs_encoder_hands_our_layers_a_nested_batch():
     plain = torch.nn.TransformerEncoder(torch.nn.TransformerEncoderLayer(8, 2, batch_first=True), 2).eval()
     plain.load_state_dict(encoder.state_dict())
     x, padding = torch.randn(3, 5, 8), torch.arange(5) >= torch.tensor([[5], [2], [3]])
-    with watch_kernels() as kernels:
+    with watch_kernels(force=True) as kernels:
         out = encoder(x, src_key_padding_mask=padding)
     assert kernels == {"attention", "norm", "matmul"}
     torch.testing.assert_close(out, plain(x, src_key_padding_mask=padding))
@@ -310,7 +310,7 @@ def test_torchs_encoder_hands_our_layers_a_nested_batch():
 def test_a_norm_inside_torchs_layer_is_not_skipped():
     layer = torch.nn.TransformerEncoderLayer(8, 2, batch_first=True).eval()
     layer.norm1 = copy.deepcopy(fastlm.nn.LayerNorm(8))
-    with watch_kernels() as kernels:
+    with watch_kernels(force=True) as kernels:
         layer(torch.randn(2, 3, 8))
     assert kernels == {"norm"}
 
@@ -335,7 +335,7 @@ def test_a_layer_compiles_whole():
     layer = fastlm.nn.TransformerEncoderLayer(8, 2, 16, 0.0, batch_first=True)
     x, padding = torch.randn(3, 5, 8), torch.arange(5) >= torch.tensor([[5], [2], [0]])
     torch.compiler.reset()
-    with watch_kernels() as kernels:
+    with watch_kernels(force=True) as kernels:
         out = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")(x, None, padding)
     assert "attention" in kernels
     torch.testing.assert_close(out, layer(x, None, padding))

@@ -26,7 +26,7 @@ def run(model):
     x = torch.arange(2 * 5 * 16.0).view(2, 5, 16).sin().to(next(model.parameters()).dtype)
     padding = torch.arange(5) >= torch.tensor([[5], [3]])
     causal = nn.Transformer.generate_square_subsequent_mask(5)
-    with watch_kernels() as kernels:
+    with watch_kernels(force=True) as kernels:
         out = model(x, x, tgt_mask=causal, src_key_padding_mask=padding, memory_key_padding_mask=padding)
     return out, kernels
 
@@ -138,7 +138,7 @@ def test_a_norm_is_known_by_what_it_computes(name):
     expected, mixed = module(x), module(x.bfloat16())
     with torch.inference_mode(), torch.autocast("cpu"):
         assert fastlm.patch(module).replaced == {"": name}
-    with watch_kernels() as kernels:
+    with watch_kernels(force=True) as kernels:
         torch.testing.assert_close(module(x), expected)
     assert kernels == {"norm"} and torch.equal(module(x.bfloat16()), mixed)
 

@@ -12,6 +12,7 @@ import torch
 import fastlm
 from fastlm.generation import memory
 from fastlm.generation.tokenizer import Tokenizer
+from fastlm.models.settings import MAX_SIZE
 from fastlm.ops.linear import pack
 from tests.tiny_models import CHAT_TEMPLATE, tiny_model, tiny_tokenizer
 
@@ -25,7 +26,7 @@ def vast(*shape, dtype=torch.float32):
 
 def refuse_under_a_cap():
     torch.set_num_threads(1)  # each further thread would take address space of its own
-    model, endless = tiny_model(), tiny_model(max_position_embeddings=10**12)
+    model, endless = tiny_model(), tiny_model(max_position_embeddings=MAX_SIZE)
     text = "the fox " * 10**7
     pages_in_use = int(Path("/proc/self/statm").read_text().split()[0])
     cap = pages_in_use * resource.getpagesize() + HEADROOM

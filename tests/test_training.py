@@ -98,9 +98,12 @@ def test_sinusoidal_positions_are_the_formula_and_stay_fixed(tmp_path):
 
 @contextlib.contextmanager
 def kernel_calls(*names):
-    """Counts the calls of these CPU kernels, each of which must run."""
+    """Counts the calls of these CPU kernels, each of which must run, however small the calls."""
     cpu, calls = backends.load("cpu"), collections.Counter()
-    with mock.patch.multiple(cpu, **{name: _counted(getattr(cpu, name), name, calls) for name in names}):
+    with (
+        backends.backend("cpu"),
+        mock.patch.multiple(cpu, **{name: _counted(getattr(cpu, name), name, calls) for name in names}),
+    ):
         yield calls
     assert set(calls) == set(names)
 
@@ -132,7 +135,7 @@ def test_200_steps_follow_the_loss_curve_of_transformers(positions, tmp_path):
     def on_the_kernels(autocast):
         model = Transformer.from_pretrained(tmp_path, device="cpu")
         kernels = ("attention", "attention_backward", "norm_backward", "cross_entropy")
-        with backends.backend("cpu"), kernel_calls(*kernels) as calls:
+        with kernel_calls(*kernels) as calls:
             losses = loss_curve(model, batches, autocast)
         assert all(calls[name] >= len(batches) for name in kernels)
         return losses

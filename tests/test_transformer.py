@@ -5,6 +5,7 @@ import torch
 from torch.nn import functional
 from torch.testing import assert_close
 
+import fastlm
 from fastlm import Generator, KVCache, Transformer
 from fastlm.models import Config
 from tests.tiny_models import (

@@ -57,7 +57,7 @@ def test_generation(family, side, cache):
     expected = generated(model, side, cache, **options)
     fastlm.patch(model)
     for each, needed in ((model, {"attention", "sampling_probs"}), (named, {"attention"})):
-        with watch_kernels() as kernels:
+        with watch_kernels(force=True) as kernels:
             assert_close(generated(each, side, cache, **options), expected)
         assert needed <= kernels
 
@@ -73,6 +73,20 @@ def test_packed_documents(family, marked_by):
     fastlm.patch(model)
     for each in (model, tiny(family, attn_implementation="fastlm")):
         assert_close(each(ids, **inputs).logits, expected)
+
+
+@pytest.mark.parametrize(
+    ("length", "expected"), [(4, set()), (600, BOTH_PASSES | {"matmul", "gated_activation"})]
+)
+def test_only_small_calls_stay_torchs(length, expected):
+    model, ids = tiny("gpt2"), torch.randint(96, (4, length))
+    logits = model(ids).logits
+    fastlm.patch(model)
+    with watch_kernels() as kernels:
+        out = model(ids).logits
+        out.sum().backward()
+    assert kernels - {"gated_activation_backward"} == expected
+    assert_close(out, logits)
 
 
 def test_a_callers_float_mask_and_the_losss_options():
@@ -91,7 +105,7 @@ def test_models_that_share_a_config_stay_apart():
     model, ids = tiny("qwen3"), torch.randint(96, (2, 9))
     other = type(model)(model.config)
     fastlm.patch(model)
-    with watch_kernels() as kernels:
+    with watch_kernels(force=True) as kernels:
         other(ids, labels=ids)
     assert not kernels and model.config._attn_implementation == "sdpa"
 
@@ -127,7 +141,7 @@ def test_a_patched_model_is_saved_copied_checkpointed_and_compiled(tmp_path):
     torch.compiler.reset()
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), compiled):
-        with watch_kernels() as kernels, torch.no_grad():
+        with watch_kernels(force=True) as kernels, torch.no_grad():
             assert_close(twin(ids, use_cache=False).logits, expected)
         assert {"attention", "norm", "matmul"} <= kernels
 

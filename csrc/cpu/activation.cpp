@@ -1,5 +1,7 @@
 // activation(gate), times up if there is one, and its gradients. A thread owns a run of row pieces; bound by
 // memory once the rows outgrow the cache.
+#include <initializer_list>
+
 #include "cpu/elements.h"
 #include "cpu/functions.h"
 
@@ -12,10 +14,20 @@ Plan plan(const GatedActivationCall& call, int) {
   return {16.0 * call.out.shape[0] * call.out.shape[1] / lanes};
 }
 
+// Rows that follow each other without a gap are one long row, whose vectors are all full.
+bool is_one_row(const GatedActivationCall& call) {
+  for (const Tensor* tensor : {&call.gate, &call.up, &call.out, &call.grad_out, &call.grad_up}) {
+    if (*tensor && tensor->stride[0] != call.out.shape[1]) return false;
+  }
+  return true;
+}
+
 void run(const GatedActivationCall& call, const Worker& worker) {
-  const int64_t width = call.out.shape[1];
+  if (!call.out.shape[0]) return;
+  const int64_t rows = is_one_row(call) ? 1 : call.out.shape[0];
+  const int64_t width = call.out.shape[0] / rows * call.out.shape[1];
   const int64_t pieces_a_row = divide_up(width, piece_width);
-  const Range pieces = share(worker, call.out.shape[0] * pieces_a_row);
+  const Range pieces = share(worker, rows * pieces_a_row);
   const Activation activation = call.activation;
   with_type(call.out.dtype, [&]<class T>(T) {
     for (int64_t piece = pieces.begin; piece < pieces.end; ++piece) {

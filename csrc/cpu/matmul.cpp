@@ -12,6 +12,8 @@ constexpr int64_t most_rows = 512;
 constexpr int64_t most_panels = 32;
 // Where b lies by columns, a panel is a narrow strip of memory, so several are laid out together.
 constexpr int64_t group_panels = 8;
+constexpr int64_t widest_line = most_panels * panel_width;
+static_assert(widest_line >= most_rows);
 constexpr int64_t slab_bytes = 512 << 10;
 
 bool lies_by_rows(const Tensor& matrix) {
@@ -37,11 +39,13 @@ class Matmul {
                    slab_bytes / slab_rows / int64_t{sizeof(Stored)} / run_depth * run_depth)),
         stride_(spread_stride<Stored>(chunk_)),
         left_(arena.take<Stored>(slab_rows * stride_)),
-        group_(lies_by_rows(call.b) ? 1 : group_panels),
+        group_(lies_by_rows(call.b)                   ? 1
+               : multiplies_in_place(call.a.shape[0]) ? most_panels
+                                                      : group_panels),
         pieces_(arena.take<Stored>(group_ * piece_size)),
         sums_(arena.take<float>(slab_rows * panel_width * (chunk_ < depth_ ? most_panels : group_))),
-        zeros_(arena.take<float>(most_rows)) {
-    if (zeros_) fill_zeros(zeros_, most_rows);
+        zeros_(arena.take<float>(widest_line)) {
+    if (zeros_) fill_zeros(zeros_, widest_line);
   }
 
   void multiply(Range rows, Range panels) {
@@ -125,6 +129,31 @@ class Matmul {
     }
   }
 
+  // A few rows times a b that lies by columns, which is read where it lies.
+  void multiply_columns(Range rows, Range columns, Range depths, float* sums) {
+    constexpr int lead = 16;  // the lines of b that are prefetched
+    float* run_sums = reinterpret_cast<float*>(pieces_);
+    for (int64_t start = depths.begin; start < depths.end; start += run_depth) {
+      const int64_t count = round_up(min(run_depth, depths.end - start), square_side);
+      const void* sources[run_depth + square_side];
+      for (int64_t line = 0; line <= count; line += square_side)
+        point_at_depths(sources + line, call_.b, columns.begin, start + line);
+      multiply_straight<T>(ProductInPlace<Stored>{
+          left_ + start - depths.begin, stride_, sources, sources + lead, count,
+          min(columns.end, call_.b.shape[0]) - columns.begin, run_sums, widest_line, int(rows.size())});
+      for (int64_t row = 0; row < rows.size(); ++row) {
+        for (int64_t column = 0; column < columns.size(); column += lanes) {
+          float* to = sums + (column / panel_width * slab_rows + row) * panel_width + column % panel_width;
+          const Floats sum = load(run_sums + row * widest_line + column);
+          store(to, start ? load(to) + sum : sum);
+        }
+      }
+    }
+    if (depths.end < depth_) return;
+    for (int64_t column = 0; column < columns.size(); column += panel_width)
+      finish(rows, columns.begin + column, sums + column * slab_rows);
+  }
+
   void multiply_group(const Multiplier<Stored>& multiply, Range rows, Range columns, Range depths,
                       float* sums) {
     if constexpr (!has_amx) {
@@ -137,6 +166,7 @@ class Matmul {
         if (depths.end == depth_) finish(rows, columns.begin, sums);
         return;
       }
+      if (multiplies_in_place(call_.a.shape[0])) return multiply_columns(rows, columns, depths, sums);
     }
     const auto run_from = [&](int64_t start) { return Range{start, min(start + run_depth, depths.end)}; };
     const int tiles = divide_up(rows.size(), tile_rows);

@@ -30,7 +30,9 @@ void multiply_patches(const Product<Left, Right>& product, int first, Range run,
   Prefetch prefetch = streams ? *kept : Prefetch({.passes = 1});  // a copy, which stays in registers
   for (int column = 0; column < panel_width; column += vectors * lanes) {
     Floats sums[rows][vectors] = {};
-    for (int64_t start = run.begin; start < run.end; start += stretch) {
+    // A panel in the cache needs no whole steps, so its padding is left out.
+    const int64_t steps_end = streams ? run.end : run.end / stretch * stretch;
+    for (int64_t start = run.begin; start < steps_end; start += stretch) {
       if (streams && column == 0) prefetch.before_step();
       const Right* step = right + (start - first_depth) * panel_width;
       if constexpr (source == Source::coded_memory) {
@@ -42,6 +44,8 @@ void multiply_patches(const Product<Left, Right>& product, int first, Range run,
         accumulate(sums, left + start + offset, stride, step + offset * panel_width, column);
       }
     }
+    for (int64_t depth = steps_end; depth < run.end; depth += depths_a_row)
+      accumulate(sums, left + depth, stride, right + (depth - first_depth) * panel_width, column);
 #pragma GCC unroll 8
     for (int row = 0; row < rows; ++row) {
 #pragma GCC unroll 8

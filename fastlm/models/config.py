@@ -17,6 +17,7 @@ from fastlm.models.settings import MAX_SIZE, Settings
 
 POSITIONS = ("learned", "sinusoidal", "rotary")
 DROPOUTS = ("embedding_dropout", "attention_dropout", "residual_dropout")
+_USUAL_ROTARY = RotaryConfig()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +40,7 @@ class Config:
     kv_heads: int
     head_size: int
     context: int
-    rotary: RotaryConfig | None = RotaryConfig()  # None adds a table of positions to the embeddings
+    rotary: RotaryConfig | None = _USUAL_ROTARY  # None adds a table of positions to the embeddings
     sinusoidal: bool = False  # that table is fixed, not learned
     windows: tuple[int | None, ...] = ()  # by layer, the keys that a query sees, its own included
     activation: str = "silu"

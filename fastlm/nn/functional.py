@@ -26,7 +26,7 @@ from fastlm.ops.gated_activation import activate
 from fastlm.ops.linear import are_plain
 from fastlm.ops.linear_cross_entropy import linear_cross_entropy as _linear_cross_entropy
 from fastlm.ops.norm import checked_options, norm
-from fastlm.options import ACTIVATIONS
+from fastlm.options import ACTIVATIONS, NormOptions
 from fastlm.reference.precision import autocasting
 
 __all__ = [
@@ -52,16 +52,16 @@ def __getattr__(name: str) -> Any:
     return getattr(torch_functional, name)
 
 
-def is_ordinary(input: Any, *others: Any) -> bool:
+def is_ordinary(*tensors: Any) -> bool:
     """Whether these are dense tensors of torch's own class, the first of floating point. None is skipped."""
-    if type(input) not in dispatch.PLAIN_TENSORS or input.dtype not in FLOATING:
-        return False
-    for tensor in (input, *others):
+    for tensor in tensors:
         if tensor is not None and (
-            type(tensor) not in dispatch.PLAIN_TENSORS or tensor.layout != torch.strided or tensor.is_nested
+            type(tensor) not in dispatch.PLAIN_TENSORS
+            or tensor.layout is not torch.strided
+            or tensor.is_nested
         ):
             return False
-    return True
+    return tensors[0] is not None and tensors[0].dtype in FLOATING
 
 
 def is_widened(input: Tensor) -> bool:
@@ -81,28 +81,23 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     """query [...,Lq,D] over key [...,Lk,D] and value [...,Lk,Dv]. `is_causal` aligns to the first key."""
-    if (
-        not is_ordinary(query, key, value, attn_mask)
-        or min(query.ndim, key.ndim, value.ndim) < (3 if enable_gqa else 2)
-        or not (query.numel() and key.numel() and value.numel())
-        or dropout_p == 1
-    ):
-        return torch_functional.scaled_dot_product_attention(
-            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
-        )
-    shape = None
-    if not _are_heads(query, key, value, enable_gqa):
-        shape, query, key, value, attn_mask = _as_heads(query, key, value, attn_mask, enable_gqa)
-    out = attend(query, key, value, attn_mask, is_causal, dropout_p=dropout_p, scale=scale)
-    return out if shape is None else out.reshape(*shape, *out.shape[2:])
+    if is_ordinary(query, key, value, attn_mask) and query.numel() and value.numel() and dropout_p != 1:
+        if _are_heads(query.shape, key.shape, value.shape, enable_gqa):
+            return attend(query, key, value, attn_mask, is_causal, dropout_p=dropout_p, scale=scale)
+        if min(query.ndim, key.ndim, value.ndim) >= (3 if enable_gqa else 2) and key.numel():
+            shape, query, key, value, attn_mask = _as_heads(query, key, value, attn_mask, enable_gqa)
+            out = attend(query, key, value, attn_mask, is_causal, dropout_p=dropout_p, scale=scale)
+            return out.reshape(*shape, *out.shape[2:])
+    return torch_functional.scaled_dot_product_attention(
+        query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+    )
 
 
-def _are_heads(query: Tensor, key: Tensor, value: Tensor, grouped: bool) -> bool:
-    if not query.ndim == key.ndim == value.ndim == 4:
+def _are_heads(query: torch.Size, key: torch.Size, value: torch.Size, grouped: bool) -> bool:
+    if not len(query) == len(key) == len(value) == 4:
         return False
-    batch, heads = key.shape[:2]
-    alike = query.shape[0] == batch and value.shape[:2] == (batch, heads)
-    return alike and (grouped or heads in (1, query.shape[1]))
+    alike = query[0] == key[0] == value[0] and key[1] == value[1]
+    return alike and (grouped or key[1] == query[1] or key[1] == 1)
 
 
 def _as_heads(
@@ -137,7 +132,7 @@ def attend(
     **options: Any,
 ) -> Tensor:
     """`fastlm.attention` under torch's conventions: one mask of either kind, causal from the first key."""
-    queries, keys = query.shape[2], key.shape[2]
+    queries, keys = (query.shape[2], key.shape[2]) if is_causal or mask is not None else (0, 0)
     if mask is not None:
         mask = mask if mask.ndim >= 4 else mask[(None,) * (4 - mask.ndim)]
         if mask.is_floating_point():
@@ -186,18 +181,28 @@ def _norm(
     """None for a call that is torch's to serve, or to refuse in its own words."""
     if not is_ordinary(input, weight, bias) or is_widened(input) or not isinstance(shape, (tuple, list)):
         return None
+    dtype = input.dtype
     if eps is None and not center:
-        eps = torch.finfo(torch.promote_types(input.dtype, torch.float32)).eps
+        eps = torch.finfo(torch.promote_types(dtype, torch.float32)).eps
     shape = tuple(shape)
-    if not shape or input.shape[-len(shape) :] != shape or eps is None or not 0 <= eps < math.inf:
+    if not shape or tuple(input.shape)[-len(shape) :] != shape or eps is None or not 0 <= eps < math.inf:
         return None
+    ready = input.is_cpu and type(eps) is float and not torch.compiler.is_dynamo_compiling()
     for parameter in (weight, bias):
-        if parameter is not None and (
-            parameter.shape != shape or parameter.dtype not in (input.dtype, torch.float32)
-        ):
-            return None
+        if parameter is not None:
+            if parameter.shape != shape or (
+                parameter.dtype is not dtype and parameter.dtype != torch.float32
+            ):
+                return None
+            ready = ready and parameter.is_cpu and parameter.is_contiguous() and not parameter.is_neg()
     if len(shape) == 1:
-        return norm(input, None, checked_options(input, weight, bias, eps, center))[0]
+        # What `checked_options` would look at again, for two microseconds.
+        options = (
+            NormOptions(weight, bias, eps, center)
+            if ready
+            else checked_options(input, weight, bias, eps, center)
+        )
+        return norm(input, None, options)[0]
     x = input.flatten(-len(shape))
     weight, bias = (None if parameter is None else parameter.flatten() for parameter in (weight, bias))
     return norm(x, None, checked_options(x, weight, bias, eps, center))[0].reshape(input.shape)
@@ -220,12 +225,14 @@ def log_softmax(
 def tempered_softmax(
     input: Tensor, dim: int | None, dtype: torch.dtype | None, temperature: float, log: bool
 ) -> Tensor:
-    if is_ordinary(input) and not is_widened(input) and (dtype is None or dtype in FLOATING):
-        # The kernels work along rows, and bringing another dimension there costs more than they save.
-        along_rows = dim == -1 or (dim is not None and dim == input.ndim - 1)
-        if along_rows or (dim is not None and temperature != 1):
-            ours = softmaxes.log_softmax if log else softmaxes.softmax
-            return ours(input if dtype is None else input.to(dtype), dim, temperature=temperature)  # type: ignore[arg-type]
+    if (
+        is_ordinary(input)
+        and not is_widened(input)
+        and dim is not None
+        and (dtype is None or dtype in FLOATING)
+    ):
+        ours = softmaxes.log_softmax if log else softmaxes.softmax
+        return ours(input if dtype is None else input.to(dtype), dim, temperature=temperature)
     theirs = torch_functional.log_softmax if log else torch_functional.softmax
     return theirs(input if temperature == 1 else input / temperature, dim, 5, dtype)
 
@@ -281,11 +288,16 @@ def _in_torchs_dtype(loss: Tensor, input: Tensor) -> Tensor:
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """input @ weight.T + bias. Only on the CPU is there a faster product than torch's."""
-    if is_ordinary(input, weight, bias) and input.is_cpu:
+    plain = type(input) in dispatch.PLAIN_TENSORS and type(weight) in dispatch.PLAIN_TENSORS
+    if not (plain and input.is_cpu and weight.ndim == 2) or matmul.torch_is_faster(
+        input, weight, weight.size(0)
+    ):
+        return torch_functional.linear(input, weight, bias)
+    if is_ordinary(input, weight, bias):
         if dispatch.any_autocast():
             input, weight, bias = dispatch.autocast(input, weight, bias)
         if are_plain(input, weight, bias):
-            return matmul.linear(input, weight, bias)
+            return matmul.on_kernel(input, weight, bias)
     return torch_functional.linear(input, weight, bias)
 
 

@@ -12,6 +12,14 @@ def _keep_called(module: nn.Module, inputs: Any) -> None:
     """In eval mode, torch's TransformerEncoderLayer skips its submodules' code unless one has a hook."""
 
 
+def weight_and_bias(module: Any) -> tuple[Any, Any]:
+    """Faster than a module's own lookup, by as much as fastlm's checks cost a small call."""
+    parameters = module._parameters
+    if "weight" in parameters and "bias" in parameters:
+        return parameters["weight"], parameters["bias"]
+    return module.weight, module.bias  # pruned or parametrized
+
+
 class NeverSkipped(nn.Module):
     """For the modules that users put into torch's TransformerEncoderLayer."""
 
@@ -24,7 +32,7 @@ class LayerNorm(NeverSkipped, nn.LayerNorm):
     """torch.nn.LayerNorm, on `fastlm.layer_norm`."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return functional.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+        return functional.layer_norm(input, self.normalized_shape, *weight_and_bias(self), self.eps)
 
 
 class RMSNorm(NeverSkipped, nn.RMSNorm):
@@ -77,7 +85,7 @@ class Linear(nn.Linear):
     """torch.nn.Linear, on `fastlm.linear`."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return functional.linear(input, self.weight, self.bias)
+        return functional.linear(input, *weight_and_bias(self))
 
 
 class GELU(nn.GELU):

@@ -3,6 +3,7 @@
 import warnings
 from typing import Any, NamedTuple
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -12,8 +13,6 @@ from fastlm.ops.layout import contiguous, empty_rows, flat, unit_stride
 from fastlm.reference import cross_entropy as reference
 from fastlm.reference.precision import accumulator
 
-# So few class ids are read faster as a list than by tensor operations.
-_FEW_TARGETS = 128
 _TARGET_DTYPES = (torch.int64, torch.int32, torch.uint8, *checks.FLOATING)
 
 
@@ -63,26 +62,33 @@ def cross_entropy(
         reduction = "none" if reduce is False else "sum" if size_average is False else "mean"
         warnings.warn(f"size_average and reduce are deprecated; pass reduction={reduction!r}", stacklevel=2)
     checks.check_rows("input", input)
-    target, shape = checked_target(target, input.shape, ignore_index, input.device)
+    target, shape, counted = checked_target(target, input.shape, ignore_index, input.device)
     rule = checked_rule(
         input, input.shape[min(1, input.ndim - 1)], weight, ignore_index, reduction, label_smoothing
     )
-    logits = classes_last(input)
-    way = dispatch.route(input, target, weight)
-    loss = None
-    if logits.numel() and not rule.suits_kernel(target):
+    loss = losses_of(classes_last(input), target, rule)
+    if reduction == "none":
+        return loss if len(shape) == 1 else loss.reshape(shape)
+    return finish(loss.sum(), target, counted, rule, reduction)
+
+
+def losses_of(logits: Tensor, target: Tensor, rule: Rule) -> Tensor:
+    """Each row's loss, for checked logits [rows,C]."""
+    way = dispatch.route(logits, target, rule.weight)
+    if not logits.numel():
+        return rule.losses(logits, target)
+    if not rule.suits_kernel(target):
         dispatch.leave_kernels("cross_entropy", "it has probabilities, or class weights smoothed or trained")
-    elif logits.numel() and way == dispatch.DIRECT:
+        return rule.losses(logits, target)
+    if way == dispatch.DIRECT:
         loss = row_losses(logits, target, rule)[0]
-    elif logits.numel() and way == dispatch.TRACED:
+    elif way == dispatch.TRACED:
         loss = _registered(logits, target, rule._replace(weight=None))[0]
-    elif logits.numel() and (backward := dispatch.backward_kernel("cross_entropy_backward", way, input)):
+    elif backward := dispatch.backward_kernel("cross_entropy_backward", way, logits):
         loss = _CrossEntropy.run(logits, target, rule, backward)[0]
-    if loss is None:
-        loss = rule.losses(logits, target)
-    elif weight is not None:
-        loss = loss * rule.row_weights(target)
-    return loss.reshape(shape) if reduction == "none" else finish(loss.sum(), target, rule, reduction)
+    else:
+        return rule.losses(logits, target)
+    return loss if rule.weight is None else loss * rule.row_weights(target)
 
 
 def classes_last(tensor: Tensor) -> Tensor:
@@ -92,8 +98,9 @@ def classes_last(tensor: Tensor) -> Tensor:
 
 def checked_target(
     target: Tensor, logits_shape: tuple[int, ...], ignore_index: int, device: torch.device
-) -> tuple[Tensor, tuple[int, ...]]:
-    """The target as int64 [rows] or probabilities [rows,C], and the shape of the unreduced loss."""
+) -> tuple[Tensor, tuple[int, ...], int | None]:
+    """The target as int64 [rows] or probabilities [rows,C]; the shape of the unreduced loss; and how many ids
+    are not ignored, where looking is free."""
     checks.check_kind("target", target, _TARGET_DTYPES, device)
     checks.integer("ignore_index", ignore_index, -(1 << 63), (1 << 63) - 1)
     axis = min(1, len(logits_shape) - 1)
@@ -108,26 +115,22 @@ def checked_target(
             )
         if ignore_index >= 0:
             raise ValueError(f"ignore_index is {ignore_index}; expected none when target holds probabilities")
-        return classes_last(target), shape
+        return classes_last(target), shape, None
     if target.shape != shape:
         raise checks.shape_error("target", target, shape)
     target = contiguous(
         target if target.ndim == 1 and target.dtype is torch.int64 else target.flatten().long()
     )
-    ids = _listed(target)
-    if ids and all(0 <= each < classes or each == ignore_index for each in ids):
-        return target, shape
-    known = checks.Range(
-        f"a class in [0, {classes - 1}] or ignore_index, {ignore_index}",
-        lambda ids: ((ids >= 0) & (ids < classes)) | (ids == ignore_index),
-    )
-    checks.check_values("target", target, known)
-    return target, shape
-
-
-def _listed(target: Tensor) -> list[int]:
-    """The class ids, if a list is the quickest way to look at them. Otherwise none."""
-    return target.tolist() if dispatch.can_read(target) and target.shape[0] <= _FEW_TARGETS else []
+    if not dispatch.can_read(target):
+        return target, shape, None
+    # NumPy starts ten times faster than torch, which matters beside a few rows.
+    ids = target.numpy()
+    counted = ids != ignore_index
+    unknown = counted & (ids.view(numpy.uint64) >= classes)
+    if numpy.count_nonzero(unknown):
+        expected = f"a class in [0, {classes - 1}] or ignore_index, {ignore_index}"
+        raise ValueError(f"target holds {ids[unknown][0]}; expected {expected}")
+    return target, shape, int(numpy.count_nonzero(counted))
 
 
 def checked_rule(
@@ -141,13 +144,12 @@ def checked_rule(
     return Rule(weight, int(ignore_index), checks.number("label_smoothing", smoothing, checks.FRACTION))
 
 
-def finish(total: Tensor, target: Tensor, rule: Rule, reduction: str) -> Tensor:
+def finish(total: Tensor, target: Tensor, counted: int | None, rule: Rule, reduction: str) -> Tensor:
     if reduction == "sum":
         return total
     if target.is_floating_point():
         return total / target.shape[0]
-    ids = _listed(target) if rule.weight is None else []
-    if counted := len(ids) - ids.count(rule.ignore_index):
+    if counted and rule.weight is None:
         return total if counted == 1 else total / counted
     count = rule.row_weights(target).sum()
     # With every row ignored the mean is NaN, as in torch, but the gradients have to stay zero.

@@ -67,6 +67,11 @@ def _route_traced(arguments: Sequence[object]) -> int:
     return TRACED
 
 
+def is_small(count: int, limit: int) -> bool:
+    """Whether to leave a call to torch for its size. Never for a symbolic size or a forced back end."""
+    return not is_dynamo_compiling() and type(count) is int and count < limit and not backends.forced()
+
+
 def need_gradient(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
 

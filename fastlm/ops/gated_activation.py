@@ -12,7 +12,7 @@ from fastlm.reference import gated_activation as reference
 
 # torch is at least as fast on these, and on fewer elements than this.
 _TRIVIAL = (ACTIVATIONS.index("identity"), ACTIVATIONS.index("relu"))
-_FEW_ELEMENTS = 4096
+_FEW_ELEMENTS = 1 << 15
 
 
 def gated_activation(gate: Tensor, up: Tensor, activation: str = "silu") -> Tensor:
@@ -30,12 +30,11 @@ def gated_activation(gate: Tensor, up: Tensor, activation: str = "silu") -> Tens
 
 def activate(x: Tensor, activation: int) -> Tensor:
     """The activation alone. Only the CPU has a kernel for it: elsewhere torch's is bound by memory too."""
-    way = dispatch.route(x)
-    if way >= dispatch.TRACED or activation in _TRIVIAL or x.numel() < _FEW_ELEMENTS or not x.is_cpu:
-        return reference.activate(x, activation)
-    return (
-        _activate(x, None, activation, way) if "cpu" in candidates(x) else reference.activate(x, activation)
-    )
+    if x.is_cpu and activation not in _TRIVIAL and not dispatch.is_small(x.numel(), _FEW_ELEMENTS):
+        way = dispatch.route(x)
+        if way < dispatch.TRACED and "cpu" in candidates(x):
+            return _activate(x, None, activation, way)
+    return reference.activate(x, activation)
 
 
 def _activate(gate: Tensor, up: Tensor | None, activation: int, way: int) -> Tensor:

@@ -126,7 +126,8 @@ def define_backward(
 
     Args:
         name: that of the kernel.
-        blank: allocates the tuple of gradients, with None for those that are not needed.
+        blank: allocates the tuple of gradients, with None for those that are not needed. Its parameters
+            for the incoming ones have "grad" in their names.
         fill: gets the kernel and that tuple before the arguments.
         by_reference: the same gradients in plain PyTorch, which can be differentiated again.
     """
@@ -147,9 +148,10 @@ def define_backward(
         return grads
 
     registered = define(name, blank, body)
+    incoming = [place for place, each in enumerate(inspect.signature(blank).parameters) if "grad" in each]
 
     def backward(kernel: dispatch.Kernel | None, *arguments: Any) -> Any:
-        way = dispatch.backward_route(*arguments)
+        way = dispatch.backward_route(*[arguments[place] for place in incoming])
         if way == dispatch.REFERENCE:
             return by_reference(*arguments)
         if kernel is None or way == dispatch.TRACED:

@@ -10,9 +10,17 @@ from torch.utils.checkpoint import checkpoint
 
 from fastlm import backends
 from fastlm.ops import checks, dispatch, library
-from fastlm.ops.cross_entropy import Rule, checked_rule, checked_target, classes_last, finish, row_losses
+from fastlm.ops.cross_entropy import (
+    Rule,
+    checked_rule,
+    checked_target,
+    classes_last,
+    finish,
+    losses_of,
+    row_losses,
+)
 from fastlm.ops.layout import flat
-from fastlm.ops.matmul import add_matmul, matmul
+from fastlm.ops.matmul import add_matmul, linear, matmul
 from fastlm.reference import cross_entropy as reference
 from fastlm.reference.precision import accumulator, widen, without_autocast
 
@@ -57,7 +65,7 @@ def linear_cross_entropy(
     if linear_bias is not None:
         checks.check_tensor("linear_bias", linear_bias, outputs, (input.dtype,), input.device)
     ignore_index = -100 if ignore_index is None else ignore_index
-    target, shape = checked_target(target, (*input.shape[:-1], *outputs), ignore_index, input.device)
+    target, shape, counted = checked_target(target, (*input.shape[:-1], *outputs), ignore_index, input.device)
     rule = checked_rule(input, outputs[0], weight, ignore_index, reduction, label_smoothing)
     chunk = getattr(options, "batch_chunk_size", None)
     if chunk is None:
@@ -75,6 +83,11 @@ def linear_cross_entropy(
             )
         recompute = way in (dispatch.AUTOGRAD, dispatch.TRACED) or torch.compiler.is_dynamo_compiling()
         loss = _composed(x, linear_weight, linear_bias, target, rule, chunk, recompute)
+    elif way != dispatch.TRACED and 2 * x.shape[0] <= chunk:
+        # The logits and their gradient fit in one chunk, and the weight's needs no float32 copy.
+        if way == dispatch.AUTOGRAD and counted != x.shape[0]:
+            x = _without_ignored(x, target, rule)
+        loss = losses_of(linear(x, linear_weight, linear_bias), target, rule)
     elif way == dispatch.DIRECT:
         loss = _sweep(x, linear_weight, linear_bias, target, rule, chunk, _NOTHING, None)[0]
     elif way == dispatch.TRACED:
@@ -84,7 +97,14 @@ def linear_cross_entropy(
         loss = _LinearCrossEntropy.run(
             x, linear_weight, linear_bias, target, rule, chunk, reduction != "none", sweep
         )
-    return loss.reshape(shape) if reduction == "none" else finish(loss.sum(), target, rule, reduction)
+    return (
+        loss.reshape(shape) if reduction == "none" else finish(loss.sum(), target, counted, rule, reduction)
+    )
+
+
+def _without_ignored(x: Tensor, target: Tensor, rule: Rule) -> Tensor:
+    """An ignored row is zeroed, or a NaN in it would reach the weight's gradient."""
+    return x.masked_fill((target == rule.ignore_index).unsqueeze(1), 0)
 
 
 def _composed(
@@ -150,8 +170,7 @@ def _sweep(*call: Any, backward: dispatch.Kernel | None = None) -> tuple[Any, ..
     with without_autocast(x):
         for start in range(0, x.shape[0], chunk):
             part = slice(start, start + chunk)
-            # An ignored row is zeroed, or a NaN in it would reach the weight's gradient.
-            rows = x[part].masked_fill((target[part] == rule.ignore_index).unsqueeze(1), 0)
+            rows = _without_ignored(x[part], target[part], rule)
             logits = matmul(rows, weight, bias)
             loss[part], stats = row_losses(logits, target[part], rule)
             settings = (rule.ignore_index, rule.smoothing)

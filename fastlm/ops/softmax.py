@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from fastlm.backends import launch
+from fastlm.backends import forced, launch
 from fastlm.ops import checks, dispatch, library
 from fastlm.ops.layout import contiguous, empty_rows, stacks
 from fastlm.reference import softmax as reference
@@ -42,6 +43,9 @@ def _softmax(x: Tensor, dim: int, temperature: float | Tensor, log: bool) -> Ten
         if not x.ndim:
             return _softmax(x.unsqueeze(0), -1, temperature, log).squeeze(0)
         if dim not in (-1, x.ndim - 1):
+            if type(temperature) is float and temperature == 1 and (is_dynamo_compiling() or not forced()):
+                # The kernels work along rows, and torch's own is faster than transposing twice.
+                return (torch.log_softmax if log else torch.softmax)(x, dim, dtype=x.dtype)
             if isinstance(temperature, Tensor) and temperature.ndim == x.ndim:
                 temperature = temperature.movedim(dim, -1)
             return _softmax(x.movedim(dim, -1), -1, temperature, log).movedim(-1, dim).contiguous()

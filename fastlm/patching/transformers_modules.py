@@ -14,6 +14,8 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.pytorch_utils import Conv1D
 
 from fastlm.nn import functional
+from fastlm.nn.modules import weight_and_bias
+from fastlm.ops.matmul import torch_is_faster
 from fastlm.patching.lookalikes import probing, same_function, with_random_parameters
 from fastlm.patching.report import Verdict
 from fastlm.transformers import attention, losses, sampling
@@ -27,9 +29,10 @@ _EXPLICIT = {"matmul", "bmm", "einsum", "softmax", "scaled_dot_product_attention
 
 class TransposedLinear(Conv1D):
     def forward(self, x: Tensor) -> Tensor:
-        if not functional.is_ordinary(x, self.weight, self.bias):
+        weight, bias = weight_and_bias(self)
+        if not functional.is_ordinary(x, weight, bias) or not x.is_cpu or torch_is_faster(x, weight, self.nf):
             return super().forward(x)
-        return functional.linear(x, self.weight.T, self.bias)
+        return functional.linear(x, weight.T, bias)
 
 
 class _ConfigView:
@@ -60,7 +63,7 @@ class _Attention(nn.Module):
 
 
 class AttentionAfterSdpa(_Attention):
-    _implementations = ("sdpa", attention.IMPLEMENTATION)
+    _implementations = ("sdpa", attention.AFTER_SDPA)
 
 
 class AttentionAfterEager(_Attention):

@@ -12,17 +12,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import eager_mask, sdpa_mask
 
 from fastlm.nn.functional import attend, is_ordinary
+from fastlm.ops import dispatch
 from fastlm.ops.attention import varlen_attention
 
 IMPLEMENTATION = "fastlm"
-# Reads masks as a model's own eager function does, for the models that SDPA cannot serve.
+# For `patch`, in the place of "sdpa" and "eager". transformers gives a name with "sdpa" in it a meaning.
+AFTER_SDPA = "fastlm_after_default"
 AFTER_EAGER = "fastlm_after_eager"
 
 # What some models pass to change the result, and no kernel here computes.
 UNSUPPORTED = ("sinks", "block_indices")
+# In multiply-adds: below these, the Python around the kernel costs a whole model more than the kernel saves.
+# In half precision SDPA is slow to start, and wins only where there is a backward pass too.
+_FEW_IN_FLOAT32 = 1 << 18
+_FEW_IN_HALF = 1 << 14
 
 
 def own_function(module: nn.Module) -> Callable[..., Any] | None:
@@ -56,10 +63,8 @@ def attention(
     if others.get("output_attentions"):
         warnings.warn("fastlm forms no attention weights; use attn_implementation='eager'", stacklevel=2)
     if not is_ordinary(query, key, value, attention_mask) and softcap is None and s_aux is None:
-        keywords = {"is_causal": is_causal, "position_bias": position_bias}
-        return AttentionInterface()["sdpa"](
-            module, query, key, value, attention_mask, dropout, scaling, **keywords
-        )
+        keywords: Any = {"is_causal": is_causal, "position_bias": position_bias}
+        return sdpa_attention_forward(module, query, key, value, attention_mask, dropout, scaling, **keywords)
     options: dict[str, Any] = {"dropout_p": dropout, "scale": scaling, "softcap": softcap, "sinks": s_aux}
     causal = False
     # A mask says everything. Without one, a single query sees the whole cache.
@@ -105,9 +110,20 @@ def _within_documents(
     return mask.masked_fill(~same, -torch.inf if mask.is_floating_point() else False)
 
 
+def attention_after_sdpa(
+    module: nn.Module, query: Tensor, key: Tensor, *arguments: Any, **keywords: Any
+) -> tuple[Tensor, None]:
+    """A small call stays what it was before the patch."""
+    limit = _FEW_IN_FLOAT32 if query.dtype is torch.float32 else _FEW_IN_HALF * query.requires_grad
+    is_small = dispatch.is_small(query.numel() * key.shape[2], limit)
+    function = sdpa_attention_forward if is_small and keywords.get("cu_seq_lens_q") is None else attention
+    return function(module, query, key, *arguments, **keywords)
+
+
 def attention_after_eager(
     module: nn.Module, *arguments: Any, **keywords: Any
 ) -> tuple[Tensor, Tensor | None]:
+    """Reads masks as the model's own function does, and calls that one for the weights."""
     if keywords.get("output_attentions", getattr(module.config, "output_attentions", False)):
         function = own_function(module)
         assert function is not None
@@ -118,5 +134,7 @@ def attention_after_eager(
 
 AttentionInterface.register(IMPLEMENTATION, attention)
 AttentionMaskInterface.register(IMPLEMENTATION, sdpa_mask)
+AttentionInterface.register(AFTER_SDPA, attention_after_sdpa)
+AttentionMaskInterface.register(AFTER_SDPA, sdpa_mask)
 AttentionInterface.register(AFTER_EAGER, attention_after_eager)
 AttentionMaskInterface.register(AFTER_EAGER, eager_mask)

@@ -1,6 +1,7 @@
 """The cases of the operations that work row by row."""
 
 import math
+import types
 from typing import Any
 
 import torch
@@ -82,6 +83,9 @@ def check_cross_entropy(
         lambda logits: formulas.cross_entropy(logits, target, smoothing),
         {"logits": restride(logits, layout)},
     )
+
+
+_CHUNKS = types.SimpleNamespace(batch_chunk_size=5)
 
 
 def check_linear_cross_entropy(
@@ -212,8 +216,9 @@ CASES = {
         case("plain", NOT_CUDA, check_cross_entropy, 6, 1000),
         case("smoothed", NOT_CUDA, check_cross_entropy, 5, 37, 0.1, "unaligned"),
         case("vocabulary", NOT_CUDA, check_cross_entropy, 3, 50257),
-        case("linear mean", NOT_CUDA, check_linear_cross_entropy, 9, 32, 1000, "mean"),
-        case("linear unreduced", NOT_CUDA, check_linear_cross_entropy, 9, 32, 1000, "none"),
+        case("linear mean", NOT_CUDA, check_linear_cross_entropy, 9, 32, 1000, "mean", _CHUNKS),
+        case("linear in one chunk", NOT_CUDA, check_linear_cross_entropy, 9, 32, 1000, "mean"),
+        case("linear unreduced", NOT_CUDA, check_linear_cross_entropy, 9, 32, 1000, "none", _CHUNKS),
     ],
     "rotary": [
         case("halves", NOT_CUDA, check_rotary, 2, 3, 9, 64, pairs=32, layout="heads inside"),

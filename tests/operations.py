@@ -36,6 +36,7 @@ DIFFERENTIABLE = {
     "add_layer_norm": lambda x: torch.cat(fastlm.add_layer_norm(x, x.flip(0), x[0], x[1])),
     "softmax": lambda x: fastlm.softmax(x, temperature=x[:, 0].exp() + 1),
     "log_softmax": lambda x: fastlm.log_softmax(x, temperature=0.7),
+    "softmax_of_columns": lambda x: fastlm.softmax(x, 0, temperature=0.7),
     "cross_entropy": lambda x: fastlm.cross_entropy(x, torch.arange(4, device=x.device)),
     "linear_cross_entropy": lambda x: fastlm.linear_cross_entropy(x, x / 8, torch.arange(4, device=x.device)),
     "rotary": _rotary,

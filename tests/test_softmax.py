@@ -74,6 +74,31 @@ def test_any_dimension(target, dim, keepdim):
     assert out.is_contiguous()
 
 
+@only("cpu")
+@pytest.mark.parametrize("log", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "dim"), [((3, 70, 37), 1), ((5, 1100), 0), ((20000, 3), -2), ((2, 1, 3, 2), 1)]
+)
+def test_along_columns(target, dtype, log, shape, dim):
+    trial = target.trial(dtype)
+    ours, theirs = (fastlm.log_softmax, torch.log_softmax) if log else (fastlm.softmax, torch.softmax)
+    trial.compare(
+        lambda x: ours(x, dim, temperature=0.7),
+        lambda x: theirs(x / 0.7, dim),
+        {"x": trial.normal(*shape, scale=3)},
+    )
+    assert target.calls == {"softmax_columns": 2}
+
+
+@only("cpu")
+def test_special_columns_and_their_neighbours(target):
+    x = torch.tensor([[0, -math.inf, 1, math.nan, math.inf, 3e38], [1, -math.inf, -math.inf, 0, 0, -3e38]])
+    for temperature in (1.0, 1e-40):
+        out = fastlm.softmax(x, 0, temperature=temperature)
+        assert_values(out, fastlm.softmax(x.T, temperature=temperature).T, 1e-7)
+        assert torch.equal(out[:, :1], fastlm.softmax(x[:, :1], 0, temperature=temperature))
+
+
 @not_cuda
 def test_one_learnt_temperature_and_an_expanded_gradient(target):
     x = target.trial().normal(3, 7)

@@ -47,6 +47,13 @@ struct SoftmaxBackwardCall {
   bool log;
 };
 
+// With `grad_out` it is the backward pass: `x` is the forward pass's output, and `out` its input's gradient.
+struct SoftmaxColumnsCall {
+  Tensor x, grad_out, out;
+  double temperature;
+  bool log;
+};
+
 // With `grad_logits` it is the backward pass, and `loss` is the loss's gradient.
 struct CrossEntropyCall {
   Tensor logits, target, loss;
@@ -176,6 +183,7 @@ struct Kernels {
   const Kernel<NormBackwardCall>& norm_backward;
   const Kernel<SoftmaxCall>& softmax;
   const Kernel<SoftmaxBackwardCall>& softmax_backward;
+  const Kernel<SoftmaxColumnsCall>& softmax_columns;
   const Kernel<CrossEntropyCall>& cross_entropy;
   const Kernel<SamplingCall>& sampling;
   const Kernel<RotaryCall>& rotary;

@@ -42,10 +42,35 @@ FASTLM_INLINE Floats exp2(Floats x) {
 #endif
 }
 
+// Of a finite x that is at least 1. With x = m * 2**e and m near 1, log(m) is 2 * atanh((m - 1) / (m + 1)).
+FASTLM_INLINE Floats logarithm(Floats x) {
+  constexpr uint32_t root_of_half = 0x3F3504F3;
+  const Words exponent = (Words(x) - root_of_half) >> 23;
+  const Floats mantissa = Floats(Words(x) - (exponent << 23));
+  const Floats ratio = (mantissa - 1.0f) / (mantissa + 1.0f);
+  const Floats series = ratio * polynomial(ratio * ratio, 2.0f, 2 / 3.0f, 2 / 5.0f, 2 / 7.0f, 2 / 9.0f);
+  return fma(__builtin_convertvector(Ints(exponent), Floats), splat(1 / log2_e), series) + (x - x);
+}
+
 // The factor that turns exp(x / temperature) into exp2(x * factor). It is neither 0 nor infinite, which would
 // make NaN of an x of -inf or 0.
 inline float exp2_factor(double temperature) {
   return max<double>(__FLT_MIN__, min<double>(largest_float, log2_e / temperature));
+}
+
+// 1 / temperature may be beyond float32, so it is applied as two factors.
+struct Reciprocal {
+  float first, second;
+
+  explicit Reciprocal(double temperature)
+      : first(max<double>(__FLT_MIN__, min(0x1p100, 1 / temperature))),
+        second(max<double>(1, min<double>(largest_float, 0x1p-100 / temperature))) {}
+};
+
+// From the output and its gradient. `total` is the sum of the gradient, weighted by the output unless `log`.
+template <bool log>
+FASTLM_INLINE Floats softmax_gradient(Floats out, Floats grad, Floats total) {
+  return log ? fma(exp2(out * float(log2_e)), -total, grad) : out * (grad - total);
 }
 
 FASTLM_INLINE Floats tanh(Floats x) {

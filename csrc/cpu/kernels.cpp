@@ -10,6 +10,7 @@ extern const Kernel<NormCall> norm;
 extern const Kernel<NormBackwardCall> norm_backward;
 extern const Kernel<SoftmaxCall> softmax;
 extern const Kernel<SoftmaxBackwardCall> softmax_backward;
+extern const Kernel<SoftmaxColumnsCall> softmax_columns;
 extern const Kernel<CrossEntropyCall> cross_entropy;
 extern const Kernel<SamplingCall> sampling;
 extern const Kernel<RotaryCall> rotary;
@@ -21,8 +22,8 @@ extern const Kernel<PackedRowsCall> packed_rows;
 extern const Kernel<LinearCall> packed_linear;
 
 extern constinit const Kernels kernels = {
-    attention,        attention_backward, cache_append, norm,         norm_backward,    softmax,
-    softmax_backward, cross_entropy,      sampling,     rotary,       gated_activation, matmul,
-    pack_weight,      code_weight,        packed_rows,  packed_linear};
+    attention,        attention_backward, cache_append,  norm,        norm_backward, softmax,
+    softmax_backward, softmax_columns,    cross_entropy, sampling,    rotary,        gated_activation,
+    matmul,           pack_weight,        code_weight,   packed_rows, packed_linear};
 
 }  // namespace fastlm::cpu::FASTLM_ISA

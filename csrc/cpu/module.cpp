@@ -101,6 +101,14 @@ void softmax_backward(const Rows& out, const Rows& grad_out, const Rows& grad_x,
   launch(kernels().softmax_backward, {out, grad_out, grad_x, temperature, log});
 }
 
+void softmax_columns(const Tensor& x, const Tensor& grad_out, const Tensor& out, double temperature,
+                     bool log) {
+  const SoftmaxColumnsCall call = {x, grad_out, out, temperature, log};
+  check_softmax_columns(call);
+  advise_huge_pages(out);
+  launch(kernels().softmax_columns, call);
+}
+
 void cross_entropy(const Tensor& logits, const Tensor& target, const Tensor& loss, const Tensor& stats,
                    int64_t ignore_index, double smoothing) {
   const CrossEntropyCall call = {logits, target, loss, stats, ignore_index, smoothing, {}};
@@ -200,6 +208,7 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("norm_backward", norm_backward);
   module.def("softmax", softmax);
   module.def("softmax_backward", softmax_backward);
+  module.def("softmax_columns", softmax_columns);
   module.def("cross_entropy", cross_entropy);
   module.def("cross_entropy_backward", cross_entropy_backward);
   module.def("sample", sample);

@@ -7,15 +7,6 @@
 namespace fastlm::cpu::FASTLM_ISA {
 namespace {
 
-// 1 / temperature may be beyond float32, so it is applied as two factors.
-struct Reciprocal {
-  float first, second;
-
-  explicit Reciprocal(double temperature)
-      : first(max<double>(__FLT_MIN__, min(0x1p100, 1 / temperature))),
-        second(max<double>(1, min<double>(largest_float, 0x1p-100 / temperature))) {}
-};
-
 template <class T>
 void softmax_row(const T* x, const T* next, T* out, int64_t width, Floats largest, double temperature,
                  float* scratch) {
@@ -93,7 +84,7 @@ void differentiate_row(const SoftmaxBackwardCall& call, int64_t row) {
     prefetch(next + start);
     const Floats y = load(out + start, extent);
     const Floats grad = load(grad_out + start, extent);
-    const Floats result = log ? fma(exp2(y * float(log2_e)), splat(-total), grad) : y * (grad - total);
+    const Floats result = softmax_gradient<log>(y, grad, splat(total));
     store(grad_x + start, result * cooling.first * cooling.second, extent);
   });
 }

@@ -46,6 +46,7 @@ else:
     norm_backward = extension.norm_backward
     softmax = extension.softmax
     softmax_backward = extension.softmax_backward
+    softmax_columns = extension.softmax_columns
     cross_entropy = extension.cross_entropy
     cross_entropy_backward = extension.cross_entropy_backward
     sample = extension.sample

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as torch_functional
 
+from fastlm.nn.products import torch_is_faster
 from fastlm.ops import dispatch, matmul
 from fastlm.ops import softmax as softmaxes
 from fastlm.ops.attention import attention
@@ -225,11 +226,12 @@ def log_softmax(
 def tempered_softmax(
     input: Tensor, dim: int | None, dtype: torch.dtype | None, temperature: float, log: bool
 ) -> Tensor:
+    served = is_ordinary(input) and not is_widened(input) and (dtype is None or dtype in FLOATING)
+    # Along any other dimension than the last, only the CPU's eager calls need no transposing.
     if (
-        is_ordinary(input)
-        and not is_widened(input)
+        served
         and dim is not None
-        and (dtype is None or dtype in FLOATING)
+        and (dim in (-1, input.ndim - 1) or temperature != 1 or dispatch.can_read(input))
     ):
         ours = softmaxes.log_softmax if log else softmaxes.softmax
         return ours(input if dtype is None else input.to(dtype), dim, temperature=temperature)
@@ -289,21 +291,19 @@ def _in_torchs_dtype(loss: Tensor, input: Tensor) -> Tensor:
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """input @ weight.T + bias. Only on the CPU is there a faster product than torch's."""
     plain = type(input) in dispatch.PLAIN_TENSORS and type(weight) in dispatch.PLAIN_TENSORS
-    if not (plain and input.is_cpu and weight.ndim == 2) or matmul.torch_is_faster(
-        input, weight, weight.size(0)
-    ):
+    if not (plain and input.is_cpu and weight.ndim == 2) or torch_is_faster(input, weight, weight.size(0)):
         return torch_functional.linear(input, weight, bias)
     if is_ordinary(input, weight, bias):
         if dispatch.any_autocast():
             input, weight, bias = dispatch.autocast(input, weight, bias)
         if are_plain(input, weight, bias):
-            return matmul.on_kernel(input, weight, bias)
+            return matmul.linear(input, weight, bias)
     return torch_functional.linear(input, weight, bias)
 
 
 def gelu(input: Tensor, *, approximate: str = "none") -> Tensor:
     """`approximate` is "none" or "tanh"."""
-    if is_ordinary(input) and approximate in _GELUS:
+    if is_ordinary(input) and approximate in _GELUS and input.is_contiguous():
         return activate(input, _GELUS[approximate])
     return torch_functional.gelu(input, approximate=approximate)
 
@@ -312,6 +312,6 @@ def silu(input: Tensor, inplace: bool = False) -> Tensor:
     """input * sigmoid(input)."""
     return (
         activate(input, _SILU)
-        if is_ordinary(input) and not inplace
+        if is_ordinary(input) and not inplace and input.is_contiguous()
         else torch_functional.silu(input, inplace)
     )

@@ -18,7 +18,10 @@ def unit_stride(tensor: Tensor) -> Tensor:
     """With a last stride of 1."""
     if tensor.is_neg():
         tensor = tensor.resolve_neg()
-    return tensor if tensor.is_contiguous() or tensor.stride(-1) == 1 else tensor.contiguous()
+    if tensor.is_contiguous() or tensor.stride(-1) == 1:
+        return tensor
+    # torch transposes a bare matrix on one thread.
+    return tensor[None].contiguous()[0] if tensor.ndim == 2 else tensor.contiguous()
 
 
 def flat(tensor: Tensor) -> Tensor:

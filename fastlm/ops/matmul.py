@@ -2,39 +2,15 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
 from fastlm import backends
 from fastlm.ops import dispatch, library
 from fastlm.ops.layout import contiguous, flat
 
-# In multiply-adds: below these, the Python around our product costs more than the product saves.
-_FEW_WITH_GRADIENTS = 1 << 20
-_FEW_IN_FLOAT32 = 1 << 19
-# A larger weight is usually read from memory, where ours wins even on one row.
-_CACHED_WEIGHT = 1 << 16
-# With a side shorter than this, most of our panels would be padding.
-_SHORT_SIDE = 16
-_FEW_AND_THIN = 1 << 23
-
-
-def torch_is_faster(x: Tensor, weight: Tensor, outputs: int) -> bool:
-    """On the CPU. In half precision, torch's product is slow to start or slow throughout."""
-    if is_dynamo_compiling() or backends.forced():
-        return False
-    elements, weights = x.numel(), weight.numel()
-    if type(elements) is not int or type(weights) is not int or not weights:
-        return False
-    work = elements * outputs
-    if work < _FEW_WITH_GRADIENTS and (weight.requires_grad or x.requires_grad) and torch.is_grad_enabled():
-        return True
-    if work >= _FEW_AND_THIN or x.dtype is not torch.float32:
-        return False
-    is_thin = outputs < _SHORT_SIDE or weights < _SHORT_SIDE * outputs
-    return is_thin or (work < _FEW_IN_FLOAT32 and weights <= _CACHED_WEIGHT)
+# Up to so many multiply-adds, an autograd Function costs more than our product saves.
+FEW_WITH_GRADIENTS = 1 << 20
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -43,16 +19,13 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return functional.linear(x, weight, bias)
     if dispatch.any_autocast():
         x, weight, bias = dispatch.autocast(x, weight, bias)
-    return (_torch_linear if torch_is_faster(x, weight, weight.shape[0]) else on_kernel)(x, weight, bias)
-
-
-def on_kernel(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`linear` on the CPU, whatever its size."""
     way = dispatch.route(x, weight, bias)
     alike = weight.dtype is x.dtype and (bias is None or bias.dtype is x.dtype)
     if way == dispatch.REFERENCE or not (alike and x.numel() and weight.shape[0]):
         return _torch_linear(x, weight, bias)
-    if way == dispatch.AUTOGRAD and not backends.candidates(x):
+    if way == dispatch.AUTOGRAD and (
+        not backends.candidates(x) or dispatch.is_small(x.numel() * weight.shape[0], FEW_WITH_GRADIENTS)
+    ):
         return _torch_linear(x, weight, bias)
     rows = x if x.ndim == 2 else flat(x)
     if way == dispatch.DIRECT:

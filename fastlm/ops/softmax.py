@@ -5,9 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
-from fastlm.backends import forced, launch
+from fastlm.backends import candidates, find, launch
 from fastlm.ops import checks, dispatch, library
 from fastlm.ops.layout import contiguous, empty_rows, stacks
 from fastlm.reference import softmax as reference
@@ -43,9 +42,9 @@ def _softmax(x: Tensor, dim: int, temperature: float | Tensor, log: bool) -> Ten
         if not x.ndim:
             return _softmax(x.unsqueeze(0), -1, temperature, log).squeeze(0)
         if dim not in (-1, x.ndim - 1):
-            if type(temperature) is float and temperature == 1 and (is_dynamo_compiling() or not forced()):
-                # The kernels work along rows, and torch's own is faster than transposing twice.
-                return (torch.log_softmax if log else torch.softmax)(x, dim, dtype=x.dtype)
+            # With nothing after it in a batch, the dimension is as good as the last.
+            if _has_column_kernel(x, temperature) and (dim % x.ndim == 0 or x.shape[dim:][1:].numel() > 1):
+                return _along_columns(x, dim, checks.number("temperature", temperature, checks.POSITIVE), log)
             if isinstance(temperature, Tensor) and temperature.ndim == x.ndim:
                 temperature = temperature.movedim(dim, -1)
             return _softmax(x.movedim(dim, -1), -1, temperature, log).movedim(-1, dim).contiguous()
@@ -63,6 +62,43 @@ def _softmax(x: Tensor, dim: int, temperature: float | Tensor, log: bool) -> Ten
         if backward := dispatch.backward_kernel("softmax_backward", way, x):
             return _Softmax.run(x, temperature, log, backward)
     return reference.softmax(x, temperature, log)
+
+
+def _has_column_kernel(x: Tensor, temperature: float | Tensor) -> bool:
+    if isinstance(temperature, Tensor) or not dispatch.can_read(x):
+        return False
+    return x.numel() > 0 and "cpu" in candidates(x)
+
+
+def _along_columns(x: Tensor, dim: int, temperature: float, log: bool) -> Tensor:
+    blocks = contiguous(x).view(x.shape[:dim].numel(), x.shape[dim], -1)
+    kernel = find("softmax_columns", x)
+    if dispatch.need_gradient(x):
+        return _SoftmaxColumns.run(blocks, temperature, log, kernel).view_as(x)
+    return _run_on_columns(kernel, blocks, None, temperature, log).view_as(x)
+
+
+def _run_on_columns(kernel: Any, x: Tensor, grad_out: Tensor | None, temperature: float, log: bool) -> Tensor:
+    out = torch.empty_like(x)
+    kernel(x, grad_out, out, temperature, log)
+    return out
+
+
+class _SoftmaxColumns(dispatch.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, temperature: float, log: bool, kernel: dispatch.Kernel) -> Tensor:
+        out = _run_on_columns(kernel, x, None, temperature, log)
+        ctx.save_for_backward(out)
+        ctx.call = (kernel, temperature, log)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+        (out,) = ctx.saved_tensors
+        kernel, *settings = ctx.call
+        if dispatch.backward_route(grad_out) == dispatch.DIRECT:
+            return _run_on_columns(kernel, out, contiguous(grad_out), *settings), None, None, None
+        return reference.softmax_backward(out.mT, grad_out.mT, *settings).mT, None, None, None
 
 
 def _row_temperatures(temperature: Tensor, x: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from transformers.pytorch_utils import Conv1D
 
 from fastlm.nn import functional
 from fastlm.nn.modules import weight_and_bias
-from fastlm.ops.matmul import torch_is_faster
+from fastlm.nn.products import torch_is_faster
 from fastlm.patching.lookalikes import probing, same_function, with_random_parameters
 from fastlm.patching.report import Verdict
 from fastlm.transformers import attention, losses, sampling

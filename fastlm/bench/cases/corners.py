@@ -118,7 +118,8 @@ def _product(draw: Draw) -> list[tuple[int, ...]]:
 
 
 def _linear(draw: Draw) -> Corner:
-    return Corner("linear", _product(draw), draw.choice([fastlm.linear, functional.linear]), F.linear)
+    name, ours = draw.choice([("linear", fastlm.linear), ("F.linear", functional.linear)])
+    return Corner(name, _product(draw), ours, F.linear)
 
 
 def _linear_cross_entropy(draw: Draw) -> Corner:
@@ -231,7 +232,8 @@ def corner_case(setting: Setting, make: Callable[[Draw], Corner], index: int) ->
 
     def inputs() -> Inputs:
         first, *others = corner.shapes
-        drawn = _LAYOUTS[layout](setting, first), *(setting.randn(*shape) for shape in others)
+        scale = 0.1 if make is _linear else 1.0  # or float16 gradients would overflow
+        drawn = _LAYOUTS[layout](setting, first), *(setting.randn(*shape, std=scale) for shape in others)
         corner.ours(*drawn)  # builds what it caches, which a compiler cannot trace
         return drawn
 

@@ -32,6 +32,18 @@ class Corner(NamedTuple):
     differentiable: bool = True
 
 
+def _once(make: Callable[..., Any]) -> Callable[..., Any]:
+    """functools.cache, but one that torch.compile does not look through."""
+    made: dict[Any, Any] = {}
+
+    def get(*arguments: Any) -> Any:
+        if arguments not in made:
+            made[arguments] = make(*arguments)
+        return made[arguments]
+
+    return get
+
+
 class Draw(random.Random):
     def __init__(self, setting: Setting, name: str) -> None:
         super().__init__(f"{setting.seed} {setting.dtype} {name}")
@@ -47,7 +59,7 @@ class Draw(random.Random):
         return self.size(4e7 / width), width
 
     def ids(self, rows: int, classes: int) -> Callable[[], Tensor]:
-        return functools.cache(lambda: torch.randint(classes, (rows,), device=self.setting.device))
+        return _once(lambda: torch.randint(classes, (rows,), device=self.setting.device))
 
 
 def _attention(draw: Draw) -> Corner:
@@ -147,7 +159,7 @@ def _activation(draw: Draw) -> Corner:
 def _rotary(draw: Draw) -> Corner:
     length, pairs, heads = draw.size(20_000), draw.size(160), draw.size(32)
 
-    @functools.cache
+    @_once
     def tables(whole: bool) -> Any:
         angles = torch.arange(length * pairs, device=draw.setting.device).view(length, pairs)
         halves = angles.cos(), angles.sin()
@@ -174,7 +186,7 @@ def _layer(draw: Draw) -> Corner:
     width = heads * draw.size(96, 8)
     batch = draw.size(min(64, 2e8 / (length * width * (width + length))))
 
-    @functools.cache
+    @_once
     def layer(patched: bool) -> nn.Module:
         if patched:
             fastlm.patch(twin := copy.deepcopy(layer(False)))

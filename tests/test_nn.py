@@ -331,6 +331,19 @@ def test_autocast_gives_torchs_dtypes(dtype):
             torch.testing.assert_close(call(ours), call(theirs), atol=0.05, rtol=0.05)
 
 
+def test_tensors_as_options_and_sparse_inputs():
+    x, half = torch.randn(4, 8), torch.tensor(0.5)
+    calls = [
+        lambda F: F.layer_norm(x, [8], eps=half),
+        lambda F: F.cross_entropy(x, torch.arange(4), label_smoothing=half),
+        lambda F: F.scaled_dot_product_attention(x, x, x, scale=half),
+        lambda F: F.linear(x.to_sparse_csr(), x),
+        lambda F: F.gelu(x.repeat(99, 99).T).stride(),
+    ]
+    for call in calls:
+        torch.testing.assert_close(call(ours), call(theirs))
+
+
 def test_a_layer_compiles_whole():
     layer = fastlm.nn.TransformerEncoderLayer(8, 2, 16, 0.0, batch_first=True)
     x, padding = torch.randn(3, 5, 8), torch.arange(5) >= torch.tensor([[5], [2], [0]])

@@ -150,6 +150,17 @@ def test_a_norm_that_differs_is_left(name):
     assert type(module) is Scaled
 
 
+def test_an_activation_with_a_setting_is_left():
+    class Swish(nn.Module):
+        def forward(self, x):
+            return x * torch.sigmoid(getattr(self, "beta", 1) * x)
+
+    fixed, scheduled = Swish(), Swish()
+    scheduled.beta = 1
+    report = fastlm.patch(nn.Sequential(fixed, scheduled))
+    assert (report.replaced, report.left) == ({"0": "silu"}, {"1": "it has a setting of its own, beta"})
+
+
 def test_the_report_says_what_was_left_and_why():
     class Doubled(nn.LayerNorm):
         def forward(self, x):

@@ -9,6 +9,7 @@ import torch
 import fastlm
 from tests.patched_models import (
     CAUSAL,
+    ENCODER,
     MASKED,
     SEQ2SEQ,
     TINY,
@@ -108,6 +109,8 @@ def test_models_that_share_a_config_stay_apart():
     with watch_kernels(force=True) as kernels:
         other(ids, labels=ids)
     assert not kernels and model.config._attn_implementation == "sdpa"
+    model.model.layers[0].self_attn.config.note = 3
+    assert model.config.note == 3
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gemma2"])
@@ -129,6 +132,46 @@ def test_attention_that_cannot_be_proved_the_same_is_left(monkeypatch):
     q = torch.ones(1, 1, 2, 8)
     with pytest.raises(NotImplementedError, match="passes sinks"):
         transformers.AttentionInterface()["fastlm"](torch.nn.Module(), q, q, q, None, sinks=q)
+
+
+@pytest.mark.parametrize("family", ["xglm", "megatron-bert", "bloom", "gemma2"])
+def test_the_name_is_right_on_models_that_sdpa_cannot_serve(family, monkeypatch):
+    file = transformers.models.gemma2.modeling_gemma2
+    plain = file.eager_attention_forward
+    monkeypatch.setattr(file, "eager_attention_forward", lambda *a, **k: (2 * plain(*a, **k)[0] + 1, None))
+    outputs = []
+    for name in ("eager", "fastlm"):
+        torch.manual_seed(0)
+        config = transformers.AutoConfig.for_model(family, **ENCODER, num_key_value_heads=4)
+        model = transformers.AutoModel.from_config(config, attn_implementation=name).eval()
+        inputs, real = text_inputs(model, "right")
+        outputs.append(model(inputs["input_ids"], attention_mask=inputs["attention_mask"])[0][real])
+    assert_close(*outputs)
+
+
+@pytest.mark.parametrize(("family", "name"), [("qwen3", None), ("gemma2", None), ("gemma2", "fastlm")])
+def test_the_loss_compiles_whole(family, name):
+    model, ids = tiny(family, attn_implementation=name), torch.randint(96, (2, 9))
+    expected = tiny(family)(ids, labels=ids).loss
+    fastlm.patch(model)
+    torch.compiler.reset()
+    with watch_kernels() as kernels:
+        assert_close(
+            torch.compile(model, fullgraph=True, backend="eager")(ids, labels=ids, use_cache=False).loss,
+            expected,
+        )
+    assert {"attention", "cross_entropy"} <= kernels
+
+
+@pytest.mark.parametrize("family", ["gpt2", "qwen3"])
+def test_unpatching_under_accelerates_hooks(family):
+    model, ids = tiny(family), torch.randint(96, (2, 9))
+    expected = model(ids).logits
+    fastlm.patch(model)
+    pytest.importorskip("accelerate").cpu_offload(model, torch.device("cpu"))
+    assert_close(model(ids).logits, expected)
+    fastlm.unpatch(model)
+    assert torch.equal(model(ids).logits, expected)
 
 
 def test_a_patched_model_is_saved_copied_checkpointed_and_compiled(tmp_path):

@@ -82,6 +82,7 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     """query [...,Lq,D] over key [...,Lk,D] and value [...,Lk,Dv]. `is_causal` aligns to the first key."""
+    scale = float(scale) if type(scale) is Tensor else scale
     if is_ordinary(query, key, value, attn_mask) and query.numel() and value.numel() and dropout_p != 1:
         if _are_heads(query.shape, key.shape, value.shape, enable_gqa):
             return attend(query, key, value, attn_mask, is_causal, dropout_p=dropout_p, scale=scale)
@@ -185,6 +186,7 @@ def _norm(
     dtype = input.dtype
     if eps is None and not center:
         eps = torch.finfo(torch.promote_types(dtype, torch.float32)).eps
+    eps = float(eps) if type(eps) is Tensor else eps
     shape = tuple(shape)
     if not shape or tuple(input.shape)[-len(shape) :] != shape or eps is None or not 0 <= eps < math.inf:
         return None
@@ -250,6 +252,7 @@ def cross_entropy(
     label_smoothing: float = 0.0,
 ) -> Tensor:
     """`fastlm.cross_entropy`, with the loss in torch's dtype."""
+    label_smoothing = float(label_smoothing) if type(label_smoothing) is Tensor else label_smoothing
     arguments = (input, target, weight, size_average, ignore_index, reduce, reduction, label_smoothing)
     # The kernel takes class ids for rows of logits. torch also lets a single row's id have a dimension.
     if not is_ordinary(input, target, weight) or not input.numel() or target.ndim != input.ndim - 1:

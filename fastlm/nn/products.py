@@ -33,7 +33,7 @@ def torch_is_faster(x: Tensor, weight: Tensor, outputs: int) -> bool:
     if type(elements) is not int or type(weights) is not int or not weights:
         return False
     # On strided rows of odd length, torch's bfloat16 product reads one element too many, NaN or not.
-    if not x.is_contiguous() and x.dtype is torch.bfloat16:
+    if x.dtype is torch.bfloat16 and x.layout is torch.strided and not x.is_contiguous():
         return False
     work = elements * outputs
     if work < FEW_WITH_GRADIENTS and (weight.requires_grad or x.requires_grad) and torch.is_grad_enabled():

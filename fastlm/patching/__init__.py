@@ -1,6 +1,8 @@
 """`patch` and `unpatch`: fastlm's kernels inside other people's models."""
 
+import inspect
 import sys
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -56,7 +58,13 @@ def unpatch(model: nn.Module) -> None:
     """
     _check(model)
     for module in model.modules():
-        module.__class__ = classes.unpatched(type(module))
+        if isinstance(module, classes.Patched):
+            ours = type(module).forward
+            module.__class__ = classes.unpatched(type(module))
+            # Wrappers such as accelerate's keep the forward that they found, as an attribute.
+            for name, value in vars(module).items():
+                if inspect.ismethod(value) and value.__func__ is ours and value.__self__ is module:
+                    vars(module)[name] = types.MethodType(type(module).forward, module)
 
 
 def _check(model: object) -> None:

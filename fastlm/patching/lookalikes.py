@@ -1,11 +1,8 @@
 """Norms and activations that a model defines for itself, recognised by what they compute."""
 
-import contextlib
 import copy
 import inspect
 import re
-import warnings
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,6 +10,7 @@ from torch import Tensor, nn
 
 from fastlm.backends import KERNEL_DTYPES
 from fastlm.nn import functional
+from fastlm.nn.probing import probing, same_function, with_random_parameters
 from fastlm.ops.norm import layer_norm, rms_norm
 from fastlm.patching.report import Verdict
 
@@ -124,49 +122,17 @@ class Judge:
         if not expected:
             return Verdict(None, "its parameters are not those of a plain norm or activation")
         settings = {key: value for key, value in vars(module).items() if key not in _MODULE_ATTRIBUTES}
+        # These may be changed later, as by a schedule. Only the epsilon is read at each call.
+        kinds = (float,) if candidates is _NORMS else (float, int)
+        if dials := [
+            name for name, value in settings.items() if type(value) in kinds and name not in _EPS_NAMES
+        ]:
+            return Verdict(None, f"it has a setting of its own, {dials[0]}")
         key = (type(module), repr((shapes, settings)))
         if key not in self._verdicts:
             found = (Verdict(kind, text) for kind, text in candidates.items() if _agrees(module, kind))
             self._verdicts[key] = next(found, Verdict(None, "it computes something that fastlm does not"))
         return self._verdicts[key]
-
-
-@contextlib.contextmanager
-def probing() -> Iterator[None]:
-    """Runs trial calls on the CPU, whatever mode the caller is in, and leaves the random state as it was."""
-    with (
-        torch.random.fork_rng(devices=[]),
-        torch.device("cpu"),
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        torch.autocast("cpu", enabled=False),
-        warnings.catch_warnings(action="ignore"),
-    ):
-        torch.default_generator.manual_seed(0)
-        yield
-
-
-def with_random_parameters(module: nn.Module, dtype: torch.dtype = torch.float32) -> Any:
-    """A shallow copy. Trained or not, the module's own values could hide a difference."""
-    twin = copy.copy(module)
-    vars(twin).pop("forward", None)
-    twin._parameters = {
-        name: None if value is None else nn.Parameter(torch.randn(value.shape, dtype=dtype))
-        for name, value in module._parameters.items()
-    }
-    return twin
-
-
-def same_function(theirs: Tensor, ours: Tensor, inputs: list[Tensor]) -> bool:
-    """Whether two float32 results and their gradients differ by no more than rounding."""
-    if theirs.shape != ours.shape or theirs.dtype != ours.dtype:
-        return False
-    grad = torch.randn_like(ours)
-    expected, actual = ((out, *torch.autograd.grad(out, inputs, grad)) for out in (theirs, ours))
-    return all(
-        (first - second).abs().max() <= 2e-5 * first.abs().max()
-        for first, second in zip(expected, actual, strict=True)
-    )
 
 
 def _agrees(module: nn.Module, candidate: type) -> bool:

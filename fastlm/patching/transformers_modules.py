@@ -1,27 +1,19 @@
 """The modules of transformers' models: attention, GPT-2's transposed linear layer, and the model itself."""
 
-import ast
-import functools
 import inspect
-import textwrap
-from types import CodeType
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, GenerationMixin, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.loss.loss_utils import LOSS_MAPPING
 from transformers.pytorch_utils import Conv1D
 
 from fastlm.nn import functional
 from fastlm.nn.modules import weight_and_bias
 from fastlm.nn.products import torch_is_faster
-from fastlm.patching.lookalikes import probing, same_function, with_random_parameters
 from fastlm.patching.report import Verdict
-from fastlm.transformers import attention, losses, sampling
-
-# The keywords that a model may pass to its eager attention, if fastlm is to take that one's place.
-_KNOWN_KEYWORDS = {"dropout", "scaling", "sliding_window", "is_causal", "softcap", "s_aux", "position_bias"}
+from fastlm.transformers import attention, eager, losses, sampling
 
 # What the forward of a module that computes attention by itself mentions.
 _EXPLICIT = {"matmul", "bmm", "einsum", "softmax", "scaled_dot_product_attention", "_attn"}
@@ -43,7 +35,15 @@ class _ConfigView:
         self._attn_implementation = implementation
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "_config"), name)
+        if name == "_config":  # while a copy is being made
+            raise AttributeError(name)
+        return getattr(self._config, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "_attn_implementation" in self.__dict__:
+            setattr(self._config, name, value)
+        else:
+            self.__dict__[name] = value
 
 
 class _Attention(nn.Module):
@@ -73,7 +73,9 @@ class AttentionAfterEager(_Attention):
 class Model(nn.Module):
     @property
     def loss_function(self) -> Any:
-        function = super().loss_function  # type: ignore[misc]
+        # torch.compile cannot follow super() to a property.
+        own = LOSS_MAPPING.get(getattr(self, "loss_type", None) or "", LOSS_MAPPING["ForCausalLM"])
+        function = getattr(self, "_loss_function", own)
         return losses.FUSED.get(function, function) if inspect.isfunction(function) else function
 
     @loss_function.setter
@@ -114,9 +116,9 @@ class Judge:
             return Verdict(None, "it is fastlm's already")
         if implementation not in ("sdpa", "eager"):
             return Verdict(None, f"its attn_implementation is {implementation!r}")
-        if implementation in _code_of(module).co_consts:
+        if implementation in eager.code_of(module).co_consts:
             return Verdict(None, "its own code depends on the attn_implementation")
-        keywords = _keywords_passed(_code_of(module))
+        keywords = eager.keywords_passed(eager.code_of(module))
         if implementation == "sdpa":
             if AttentionInterface()["sdpa"] is not sdpa_attention_forward:
                 return Verdict(None, "another function is registered as sdpa")
@@ -125,12 +127,14 @@ class Judge:
             return Verdict(AttentionAfterSdpa, "fastlm.attention")
         if getattr(self._owners.get(module), "_supports_sdpa", True):
             return Verdict(None, "eager attention was chosen, and it alone returns the weights")
-        if keywords is None or not keywords <= _KNOWN_KEYWORDS or not _agrees_with_eager(module, keywords):
+        if not eager.agrees_with_eager(module, attention.attention_after_eager):
             return Verdict(None, "its eager attention computes something that fastlm does not")
         return Verdict(AttentionAfterEager, "fastlm.attention")
 
 
 def _judge_model(model: PreTrainedModel) -> Verdict | None:
+    if type(model).loss_function is not PreTrainedModel.loss_function:
+        return Verdict(None, "it overrides loss_function")
     parts = ["cross-entropy in its loss"] if "loss_function" in _names_in(model) else []
     parts += ["top-p in generate"] if isinstance(model, GenerationMixin) else []
     if parts:
@@ -138,58 +142,6 @@ def _judge_model(model: PreTrainedModel) -> Verdict | None:
     return Verdict(None, "it builds its own loss") if "CrossEntropyLoss" in _names_in(model) else None
 
 
-def _code_of(module: nn.Module) -> Any:
-    return getattr(inspect.unwrap(type(module).forward), "__code__", None)
-
-
 def _names_in(module: nn.Module) -> set[str]:
     """The globals and attributes that its forward mentions."""
-    return set(getattr(_code_of(module), "co_names", ()))
-
-
-@functools.cache
-def _keywords_passed(forward: CodeType) -> set[str] | None:
-    """By name, to the attention function. None if the source does not show it."""
-    try:
-        tree = ast.parse(textwrap.dedent(inspect.getsource(forward)))
-    except (OSError, SyntaxError):
-        return None
-    calls = [
-        node
-        for node in ast.walk(tree)
-        if isinstance(node, ast.Call) and getattr(node.func, "id", None) == "attention_interface"
-    ]
-    return {keyword.arg for call in calls for keyword in call.keywords if keyword.arg} if calls else None
-
-
-def _agrees_with_eager(module: nn.Module, keywords: set[str]) -> bool:
-    try:
-        with probing():
-            twin = with_random_parameters(module)
-            twin.training = False
-            sinks = twin.sinks if "s_aux" in keywords else None
-            group = getattr(module, "num_key_value_groups", 1)
-            heads = 2 * group if sinks is None else len(sinks)
-            q, k, v = (
-                torch.randn(2, count, 5, 16, requires_grad=True) for count in (heads, *[heads // group] * 2)
-            )
-            offered = {
-                "scaling": 0.7,
-                "softcap": 2.0,
-                "s_aux": sinks,
-                "position_bias": torch.randn(1, heads, 5, 5),
-                "sliding_window": 2,
-            }
-            passed = {name: offered[name] for name in keywords & set(offered)}
-            functions: Any = (attention.own_function(module), attention.attention_after_eager)
-            for mask in (None, torch.randn(2, 1, 5, 5)):
-                theirs, ours = (
-                    run(twin, q, k, v, mask, output_attentions=False, **passed)[0] for run in functions
-                )
-                if not same_function(theirs, ours, [q, k, v]):
-                    return False
-    except (
-        Exception
-    ):  # the function is anyone's code, and whatever it raises means that it takes other inputs
-        return False
-    return True
+    return set(getattr(eager.code_of(module), "co_names", ()))

@@ -1,12 +1,11 @@
 """The functions behind transformers' attention interface.
 
-The masks are those that transformers builds for SDPA, so windows, packed documents and each kind of cache
+The masks are those that transformers itself builds, so windows, packed documents and each kind of cache
 keep their meaning. The kernels skip the tiles that a mask hides.
 """
 
-import inspect
 import warnings
-from collections.abc import Callable
+import weakref
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ from transformers.masking_utils import eager_mask, sdpa_mask
 from fastlm.nn.functional import attend, is_ordinary
 from fastlm.ops import dispatch
 from fastlm.ops.attention import varlen_attention
+from fastlm.transformers import eager
 
 IMPLEMENTATION = "fastlm"
 # For `patch`, in the place of "sdpa" and "eager". transformers gives a name with "sdpa" in it a meaning.
@@ -30,11 +30,6 @@ UNSUPPORTED = ("sinks", "block_indices")
 # In half precision SDPA is slow to start, and wins only where there is a backward pass too.
 _FEW_IN_FLOAT32 = 1 << 18
 _FEW_IN_HALF = 1 << 14
-
-
-def own_function(module: nn.Module) -> Callable[..., Any] | None:
-    """The explicit attention that the module's file defines."""
-    return getattr(inspect.unwrap(type(module).forward), "__globals__", {}).get("eager_attention_forward")
 
 
 def attention(
@@ -125,15 +120,40 @@ def attention_after_eager(
 ) -> tuple[Tensor, Tensor | None]:
     """Reads masks as the model's own function does, and calls that one for the weights."""
     if keywords.get("output_attentions", getattr(module.config, "output_attentions", False)):
-        function = own_function(module)
+        function = eager.own_function(module)
         assert function is not None
         return function(module, *arguments, **keywords)
     keywords.update(is_causal=False, sliding_window=None)
     return attention(module, *arguments, **keywords)
 
 
-AttentionInterface.register(IMPLEMENTATION, attention)
-AttentionMaskInterface.register(IMPLEMENTATION, sdpa_mask)
+_agreeing: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
+
+
+@torch.compiler.assume_constant_result
+def _agrees_with_eager(module: nn.Module) -> bool:
+    if module not in _agreeing:
+        _agreeing[module] = eager.agrees_with_eager(module, attention_after_eager)
+    return _agreeing[module]
+
+
+def attention_by_name(module: nn.Module, *arguments: Any, **keywords: Any) -> tuple[Tensor, Tensor | None]:
+    """transformers lets any model ask for a registered name, also one that only its own code can serve."""
+    config = getattr(module, "config", None)
+    own = None if config is None or eager.suits_sdpa(type(config)) else eager.own_function(module)
+    if own is None:
+        return attention(module, *arguments, **keywords)
+    return (attention_after_eager if _agrees_with_eager(module) else own)(module, *arguments, **keywords)
+
+
+def mask_by_name(*arguments: Any, config: Any = None, **keywords: Any) -> Tensor | None:
+    """A model that SDPA cannot serve adds its mask to the scores."""
+    build: Any = sdpa_mask if config is None or eager.suits_sdpa(type(config)) else eager_mask
+    return build(*arguments, config=config, **keywords)
+
+
+AttentionInterface.register(IMPLEMENTATION, attention_by_name)
+AttentionMaskInterface.register(IMPLEMENTATION, mask_by_name)
 AttentionInterface.register(AFTER_SDPA, attention_after_sdpa)
 AttentionMaskInterface.register(AFTER_SDPA, sdpa_mask)
 AttentionInterface.register(AFTER_EAGER, attention_after_eager)

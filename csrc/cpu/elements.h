@@ -96,6 +96,13 @@ FASTLM_INLINE Floats fill_rest(Floats x, Part part, float fill) {
   return lane_numbers() < part.count ? x : splat(fill);
 }
 
+template <class Vector>
+FASTLM_INLINE Vector copy_first_bytes(const void* from, int bytes) {
+  Vector vector = {};
+  __builtin_memcpy(&vector, from, bytes);
+  return vector;
+}
+
 // The first `bytes` bytes of a vector, the rest zero. No memory beyond them is touched.
 template <class Vector>
 FASTLM_INLINE Vector load_first_bytes(const void* from, int bytes) {
@@ -106,10 +113,20 @@ FASTLM_INLINE Vector load_first_bytes(const void* from, int bytes) {
   } else {
     return Vector(_mm256_maskz_loadu_epi16(shorts, from));
   }
+#elif defined(__AVX2__)
+  const __m256i words = __m256i(lane_numbers() < bytes / 4);
+  if constexpr (sizeof(Vector) == 32) {
+    if (bytes % 4 == 0) return Vector(_mm256_maskload_epi32(static_cast<const int*>(from), words));
+    return copy_first_bytes<Vector>(from, bytes);
+  } else {
+    const Shorts pairs =
+        Shorts(_mm_maskload_epi32(static_cast<const int*>(from), _mm256_castsi256_si128(words)));
+    if (bytes % 4 == 0) return Vector(pairs);
+    const uint16_t last = load_bytes<uint16_t>(static_cast<const char*>(from) + bytes - 2);
+    return Vector(Shorts{0, 1, 2, 3, 4, 5, 6, 7} == uint16_t(bytes / 2 - 1) ? Shorts{} + last : pairs);
+  }
 #else
-  Vector vector = {};
-  __builtin_memcpy(&vector, from, bytes);
-  return vector;
+  return copy_first_bytes<Vector>(from, bytes);
 #endif
 }
 
@@ -123,6 +140,13 @@ FASTLM_INLINE void store_first_bytes(void* to, Vector vector, int bytes) {
     _mm256_mask_storeu_epi16(to, shorts, __m256i(vector));
   }
 #else
+#if defined(__AVX2__)
+  if constexpr (sizeof(Vector) == 32) {
+    if (bytes % 4 == 0)
+      return _mm256_maskstore_epi32(static_cast<int*>(to), __m256i(lane_numbers() < bytes / 4),
+                                    __m256i(vector));
+  }
+#endif
   __builtin_memcpy(to, &vector, bytes);
 #endif
 }

@@ -20,8 +20,10 @@ def unit_stride(tensor: Tensor) -> Tensor:
         tensor = tensor.resolve_neg()
     if tensor.is_contiguous() or tensor.stride(-1) == 1:
         return tensor
-    # torch transposes a bare matrix on one thread.
-    return tensor[None].contiguous()[0] if tensor.ndim == 2 else tensor.contiguous()
+    # torch transposes a bare matrix in blocks but on one thread, which pays only once it outgrows the cache.
+    if tensor.ndim == 2 and tensor.is_cpu and tensor.numel() <= 1 << 22 and torch.get_num_threads() > 1:
+        return tensor[None].contiguous()[0]
+    return tensor.contiguous()
 
 
 def flat(tensor: Tensor) -> Tensor:

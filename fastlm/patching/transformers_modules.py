@@ -30,9 +30,11 @@ class TransposedLinear(Conv1D):
 class _ConfigView:
     """A config as one attention module sees it. The config itself may be shared with other models."""
 
+    _config: Any
+
     def __init__(self, config: Any, implementation: str) -> None:
-        self._config = config
-        self._attn_implementation = implementation
+        self.__dict__["_config"] = config
+        self.__dict__["_attn_implementation"] = implementation
 
     def __getattr__(self, name: str) -> Any:
         if name == "_config":  # while a copy is being made
@@ -40,10 +42,7 @@ class _ConfigView:
         return getattr(self._config, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if "_attn_implementation" in self.__dict__:
-            setattr(self._config, name, value)
-        else:
-            self.__dict__[name] = value
+        setattr(self._config, name, value)
 
 
 class _Attention(nn.Module):

@@ -19,6 +19,12 @@ from fastlm.models import Config
 _SMALL = {"vocab_size": 256, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 MODELS: dict[str, tuple[str, str, dict[str, Any], dict[str, Any]]] = {
     "BERT-base": ("AutoModel", "bert", {}, _SMALL),
+    "toy-BERT": (
+        "AutoModelForMaskedLM",
+        "bert",
+        _SMALL | {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 8},
+        _SMALL,
+    ),
     "GPT-2": ("AutoModelForCausalLM", "gpt2", {}, _SMALL | {"bos_token_id": 0, "eos_token_id": 0}),
     "SmolLM2-135M": (
         "AutoModelForCausalLM",
@@ -160,5 +166,9 @@ def models_table(setting: Setting) -> Iterator[Case]:
         model_case(setting, "sampled generate", "SmolLM2-135M", (1, 32), sample),
     ):
         yield replace(case, group="patched models")
+    # Where Python's share of the time is greatest.
+    eager = replace(setting, compile=False)
+    yield model_case(eager, "forward", "toy-BERT", (1, 8), forward)
+    yield model_case(eager, "training step", "toy-BERT", (1, 8), training_step(setting))
     step = training_step(setting)
     yield model_case(setting, "Transformer's training step", "GPT-2", (4, 512), step, convert=as_transformer)

@@ -123,7 +123,9 @@ FASTLM_INLINE Vector load_first_bytes(const void* from, int bytes) {
         Shorts(_mm_maskload_epi32(static_cast<const int*>(from), _mm256_castsi256_si128(words)));
     if (bytes % 4 == 0) return Vector(pairs);
     const uint16_t last = load_bytes<uint16_t>(static_cast<const char*>(from) + bytes - 2);
-    return Vector(Shorts{0, 1, 2, 3, 4, 5, 6, 7} == uint16_t(bytes / 2 - 1) ? Shorts{} + last : pairs);
+    const __m128i places = _mm_setr_epi16(0, 1, 2, 3, 4, 5, 6, 7);
+    const __m128i is_last = _mm_cmpeq_epi16(places, _mm_set1_epi16(bytes / 2 - 1));
+    return Vector(_mm_blendv_epi8(__m128i(pairs), _mm_set1_epi16(last), is_last));
   }
 #else
   return copy_first_bytes<Vector>(from, bytes);

@@ -226,7 +226,8 @@ def test_real_weights(name):
     model = getattr(transformers, REAL[name]).from_pretrained(name, dtype=torch.float32)
     torch.manual_seed(0)
     if "vit" in name:
-        batches = [({"pixel_values": torch.rand(2, 3, 224, 224), "labels": torch.tensor([3, 70])}, ...)]
+        # On two images, each side's bfloat16 error varies severalfold with the draw.
+        batches = [({"pixel_values": torch.rand(12, 3, 224, 224), "labels": torch.arange(12)}, ...)]
     elif "whisper" in name:
         batches = [({"input_features": torch.randn(1, 80, 3000), "labels": torch.randint(9999, (1, 9))}, ...)]
     else:

@@ -134,7 +134,7 @@ def attend(
     **options: Any,
 ) -> Tensor:
     """`fastlm.attention` under torch's conventions: one mask of either kind, causal from the first key."""
-    queries, keys = (query.shape[2], key.shape[2]) if is_causal or mask is not None else (0, 0)
+    queries, keys = query.shape[2], key.shape[2]
     if mask is not None:
         mask = mask if mask.ndim >= 4 else mask[(None,) * (4 - mask.ndim)]
         if mask.is_floating_point():

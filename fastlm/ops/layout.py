@@ -53,11 +53,6 @@ def empty_rows(like: Tensor) -> Tensor:
     return torch.empty_like(like, memory_format=torch.contiguous_format)
 
 
-def shaped_like(result: Tensor, tensor: Tensor) -> Tensor:
-    """Undoes `rows`."""
-    return result if result.ndim == tensor.ndim else result.view_as(tensor)
-
-
 def heads_inside(tensor: Tensor) -> bool:
     """Whether a [B,H,L,D] tensor lies in memory as [B,L,H,D], as it does straight after a projection."""
     strides = tensor.stride()

@@ -30,12 +30,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     rows = x if x.ndim == 2 else flat(x)
     if way == dispatch.DIRECT:
         y = matmul(rows, weight, bias)
+    elif way == dispatch.AUTOGRAD:
+        y = _Linear.run(rows, weight, bias, matmul)
     else:
-        y = (
-            _Linear.run(rows, weight, bias, matmul)
-            if way == dispatch.AUTOGRAD
-            else _registered(rows, weight, bias)
-        )
+        y = _registered(rows, weight, bias)
     return y if x.ndim == 2 else y.view(*x.shape[:-1], weight.shape[0])
 
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from fastlm.backends import launch
 from fastlm.ops import checks, dispatch, library
-from fastlm.ops.layout import contiguous, flat, shaped_like, unit_stride
+from fastlm.ops.layout import contiguous, flat, unit_stride
 from fastlm.options import SamplingOptions
 from fastlm.reference import sampling as reference
 
@@ -80,7 +80,7 @@ def sampling_probs(
     probs = _registered_probs(matrix, options) if way == dispatch.TRACED else _probs(matrix, options, way)
     if dispatch.can_read(probs) and True in (bad := probs[:, 0].isnan().tolist()):
         raise _bad_row(bad.index(True))
-    return shaped_like(probs, logits)
+    return probs if logits.ndim == 2 else probs.view_as(logits)
 
 
 def sample_unchecked(logits: Tensor, options: SamplingOptions) -> Tensor:

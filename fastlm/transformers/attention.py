@@ -72,10 +72,9 @@ def attention(
         if attention_mask is None and position_bias is None and query.shape[2] == key.shape[2]:
             q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
             longest: Any = {f"max_seqlen_{side}": _as_int(others.get(f"max_length_{side}")) for side in "qk"}
-            starts = (cu_seq_lens_q.to(q.device), cu_seq_lens_k.to(q.device))
-            return varlen_attention(q, k, v, starts[0], starts[1], causal=causal, **longest, **options)[
-                None
-            ], None
+            query_starts, key_starts = cu_seq_lens_q.to(q.device), cu_seq_lens_k.to(q.device)
+            out = varlen_attention(q, k, v, query_starts, key_starts, causal=causal, **longest, **options)
+            return out[None], None
         attention_mask = _within_documents(attention_mask, query, key, cu_seq_lens_q, cu_seq_lens_k)
     elif cu_seq_lens_q is not None or cu_seq_lens_k is not None:
         raise ValueError(

@@ -16,7 +16,8 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 import fastlm
-from fastlm.cli import CONTROLS, INTERRUPTED
+from fastlm.cli.parser import at_least
+from fastlm.cli.terminal import CONTROLS, INTERRUPTED
 from fastlm.models import staged_checkpoint
 from fastlm.models.checkpoint import Checkpoint
 from fastlm.models.weights import usable_device
@@ -49,10 +50,7 @@ def progress(items: Sequence[Item], unit: str, **options: Any) -> Any:
     return tqdm(items, unit=unit, leave=False, disable=None if IS_FIRST_PROCESS else True, **options)
 
 
-def count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"got {text!r}; expected an integer of at least 1")
-    return int(text)
+count = at_least(1)
 
 
 def positive(text: str) -> float:

@@ -89,11 +89,6 @@ def _find_header(path: Path, lines: list[str], columns: list[str]) -> tuple[int,
 
 def _text(path: Path) -> str:
     text = read_text(path)
-    if "\0" in text:
-        line = text.count("\n", 0, text.index("\0")) + 1
-        raise ValueError(
-            f"{path}, line {line}: a NUL character, as in UTF-16 or a binary file; save it as UTF-8"
-        )
     if not text.strip():
         raise ValueError(f"{path} is empty")
     return text

@@ -23,7 +23,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 import fastlm
-from fastlm.cli import JSON_SUFFIXES
+from fastlm.cli.prompt_file import JSON_SUFFIXES
 from fastlm.models import Config
 from fastlm.models.checkpoint import Checkpoint
 from fastlm.models.transformer import IGNORED_LABEL

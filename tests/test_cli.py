@@ -7,11 +7,14 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from fastlm import Generator, backends, cli, validation
+from fastlm.cli.terminal import CONTROLS
 from fastlm.generation import Chunk
+from fastlm.generation.tokenizer import Tokenizer
 from tests.tiny_models import save_checkpoint
 
 
@@ -42,7 +45,7 @@ def run(folder, capsys, monkeypatch):
 
 
 def shown(text):
-    return text.translate(cli.CONTROLS) + "\n"
+    return text.translate(CONTROLS) + "\n"
 
 
 def test_generate(run, generator):
@@ -72,6 +75,24 @@ def test_a_file_of_plain_prompts(run, generator, saved):
     ]
 
 
+def test_each_prompt_of_a_file_is_tokenized_once(run):
+    with mock.patch.object(Tokenizer, "encode", autospec=True, side_effect=Tokenizer.encode) as encode:
+        assert run("generate", "--prompts", "-", "--max-new-tokens", 1, stdin=b"the fox\nthe dog")[0] == 0
+    assert [call.args[1] for call in encode.call_args_list] == ["the fox", "the dog"]
+
+
+def test_the_seeds_of_a_file_wrap_round_like_the_generators(run, generator):
+    expected = generator.generate(["the", "the"], max_new_tokens=5, top_p=0.9, seed=2**64 - 1)
+    options = ["--max-new-tokens", 5, "--top-p", 0.9, "--seed", 2**64 - 1]
+    _, out, _ = run("generate", "--prompts", "-", *options, stdin=b"the\nthe")
+    assert [result["token_ids"] for result in results_of(out)] == [each.token_ids for each in expected]
+
+
+def test_a_bad_option_in_a_file_shows_before_the_model_is_loaded(run):
+    arguments = ["--model", "./absent", "--prompts", "-", "--format", "jsonl"]
+    assert "line 2: top_k is 0" in run("generate", *arguments, stdin=b'"a"\n{"prompt": "a", "top_k": 0}')[2]
+
+
 def test_json_lines_have_their_own_options_and_are_written_when_ready(run, generator, tmp_path):
     messages = [{"role": "user", "content": "hum"}]
     lines = [
@@ -97,7 +118,8 @@ def test_chat_answers_once_or_holds_a_conversation(run, generator):
     second = generator.chat(messages, max_new_tokens=6).text
     options = ["--system", "hum", "--max-new-tokens", 6]
     assert run("chat", *options, "the fox", stdin=b"unread\n")[:2] == (0, shown(first))
-    assert run("chat", *options, stdin=b"the fox\n\nthe dog\n")[:2] == (0, shown(first) + shown(second))
+    for saved in (b"the fox\n\nthe dog\n", b"\xef\xbb\xbfthe fox\r\nthe dog"):
+        assert run("chat", *options, stdin=saved)[:2] == (0, shown(first) + shown(second))
 
 
 @pytest.mark.parametrize("saved", [b"the fox\nthe dog\n", b"\xef\xbb\xbfthe fox\r\nthe dog\r\n"])
@@ -131,7 +153,7 @@ def test_control_sequences_do_not_reach_the_terminal(run, monkeypatch):
         (["generate", "--device", "abacus", "the"], b"", "device is 'abacus'"),
         (["generate", "7" * 300], b"", "300 tokens; the model's context is 256"),
         (["generate", "--prompts", "-"], b"\n", "holds no prompt"),
-        (["generate", "--prompts", "-"], "the".encode("utf-16-le"), "as UTF-16"),
+        (["generate", "--prompts", "-"], "the".encode("utf-16-le"), "line 1: a NUL"),
         (["generate", "--prompts", "-"], b"the\n" + b"7" * 300, "line 2: the prompt has 300 tokens"),
         (["generate", "--prompts", "-", "--format", "jsonl"], b'"a"\n{"prompt"', "line 2: Expecting"),
         (["generate", "--prompts", "-", "--format", "jsonl"], b'{"text": "a"}', 'either "prompt" or'),
@@ -153,6 +175,7 @@ def test_control_sequences_do_not_reach_the_terminal(run, monkeypatch):
         (["perplexity", "absent.txt"], b"", "absent.txt"),
         (["perplexity", "-"], b"", "0 tokens"),
         (["perplexity", "-"], b"one\ncaf\xe9s", "not UTF-8 (line 2"),
+        (["perplexity", "-"], "the fox".encode("utf-16-le"), "as in UTF-16"),
         (["perplexity", "--context", 0, "-"], b"", "at least 2"),
     ],
 )

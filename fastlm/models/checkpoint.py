@@ -91,7 +91,13 @@ def read_text(path: Path) -> str:
 def decode_text(data: bytes, source: str) -> str:
     """UTF-8 without its byte-order mark, and with any kind of line ending as a newline."""
     try:
-        return io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
+        text = io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise ValueError(f"{source} is not UTF-8 (line {line}: {error.reason}); save it as UTF-8") from error
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise ValueError(
+            f"{source}, line {line}: a NUL character, as in UTF-16 or a binary file; save it as UTF-8"
+        )
+    return text

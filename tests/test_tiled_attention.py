@@ -87,6 +87,16 @@ def test_nan_before_the_window_is_hidden(trial):
     assert torch.equal(fastlm.attention(q, k, v, window=(30, 0)), clean)
 
 
+@pytest.mark.parametrize("size", [64, 128])
+def test_every_warpgroup_waits_for_hidden_values_to_be_cleared(trial, size):
+    """One warpgroup clears them for all, both inside the loop over tiles and after it."""
+    q, (k, v) = trial.normal(1, 1, 192, size), trial.normal(2, 1, 1, 256, size)
+    shown = torch.arange(256, device=trial.device) % 5 > 0
+    clean = fastlm.attention(q, k, v, key_mask=shown[None])
+    v[:, :, ~shown] = math.nan
+    assert torch.equal(fastlm.attention(q, k, v, key_mask=shown[None]), clean)
+
+
 def test_queries_that_see_no_key_give_zeros_even_if_nan(trial):
     q, (k, v) = trial.normal(1, 1, 300, 64), trial.normal(2, 1, 1, 2, 64)
     q[:, :, :299] = math.nan

@@ -18,8 +18,8 @@ constexpr int64_t kSectionBytes = 16 << 20;  // of keys and values; a third of L
 template <class T, int kWidth>
 struct Warpgroup {
   using Memory = TiledMemory<T, kWidth>;
-  static constexpr int kDepth = 16;                            // of one product
-  static constexpr int kTurnBarriers = 1, kGroupBarriers = 4;  // one of each for every warpgroup
+  static constexpr int kDepth = 16;        // of one product
+  static constexpr int kTurnBarriers = 1;  // the first of them; each warpgroup has one
   const TiledArguments& call;
   Memory& memory;
   const int group;
@@ -68,11 +68,13 @@ struct Warpgroup {
     memory.k_slots[use % kStages].filled.wait(use / kStages);
   }
 
-  // Absent keys' values are cleared, since 0 times NaN is NaN. Every warpgroup does so for itself.
-  __device__ __forceinline__ void await_values(int use) {
+  // Absent keys' values must be cleared, since 0 times NaN is NaN. The first warpgroup, which leads every
+  // round of turns, does that for all. So if this returns true, take a turn before reading the values.
+  __device__ __forceinline__ bool await_values(int use) {
     Slot<KeyTile>& slot = memory.v_slots[use % kStages];
     slot.filled.wait(use / kStages);
-    if (KeyBits(slot.label.present).all()) return;
+    if (KeyBits(slot.label.present).all()) return false;
+    if (group > 0) return true;
     constexpr int kRowPacks = kPanel / kPackSize<T>;
 #pragma unroll 1
     for (int key = threadIdx.x % kGroupThreads / kRowPacks; key < kTileKeys;
@@ -82,7 +84,7 @@ struct Warpgroup {
         Pack<T>{}.store(panel[key] + threadIdx.x % kRowPacks * kPackSize<T>);
     }
     publish_shared();
-    barrier_wait(kGroupBarriers + group, kGroupThreads);
+    return true;
   }
 
   __device__ __forceinline__ void start_outputs(int stage) {
@@ -199,7 +201,10 @@ struct Warpgroup {
       }
     }
     const int last = tiles_used++;
-    await_values(last);
+    if (await_values(last)) {
+      take_turn();
+      pass_turn();
+    }
     start_outputs(last % kStages);
     await_products<0>(outputs);
     free(memory.v_slots[last % kStages]);

@@ -6,8 +6,8 @@
 // bandwidth bounds a long cache, and the chain of dependent loads a short one.
 #include "common/checks.h"
 #include "cuda/cache.cuh"
+#include "cuda/normaliser.cuh"
 #include "cuda/product.cuh"
-#include "cuda/softmax.cuh"
 
 namespace fastlm::cuda {
 namespace {
@@ -91,8 +91,7 @@ struct WarpAttention {
   int positions[2];
   float slopes[2];
   Normaliser<float> totals[2];
-  // outputs[pack][i] is a product whose column c is the head's element pack * kValueStep + c * kValueSize +
-  // i.
+  // Column c of the product outputs[pack][i] is the head's element pack * kValueStep + c * kValueSize + i.
   float outputs[kValuePacks][kValueSize][4] = {};
 
   // Of the 16 keys, the four whose scores this lane receives, and whose values it therefore loads.
@@ -270,7 +269,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, (kResidentBlocks<T, kHeadSize>)
   while (first < end) {
     const int next = first + kWarps * kWarpKeys;
     const KeySlot next_slot = slot_from(next);
-    if (call.splits == 1) prefetch_slot(next_slot);  // with splits, it was measured to lose
+    if (call.splits == 1) prefetch_slot(next_slot);  // with splits, this costs more than it saves
     warp.add_keys(call, memory, first, slot);
     first = next;
     slot = next_slot;

@@ -7,7 +7,8 @@
 
 namespace fastlm::cuda {
 
-constexpr int kMaxCluster = 8;  // blocks; the most that every card with clusters allows
+constexpr int kMaxThreads = 1024;  // in a block
+constexpr int kMaxCluster = 8;     // blocks; the most that every card with clusters allows
 
 struct Gpu {
   int multiprocessors;

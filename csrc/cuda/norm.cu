@@ -8,7 +8,6 @@
 namespace fastlm::cuda {
 namespace {
 
-constexpr int kMaxThreads = 1024;
 constexpr int kNarrowRowsPerBlock = 4;
 
 struct NormArguments {

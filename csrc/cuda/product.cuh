@@ -3,8 +3,8 @@
 // Lane l belongs to group l / 4, as member l % 4. It gives elements of rows `group` (upper) and `group + 8`
 // (lower) and of column `group`. Which depths they come from is free, as long as that depends on the member
 // alone, so 16 adjacent bytes of a row can go from global memory to the tensor cores with no rearranging.
-// The lane receives sums[0..1] for the upper row and sums[2..3] for the lower, in columns 2 * member + {0,
-// 1}.
+// The lane receives sums[0..1] for the upper row and sums[2..3] for the lower, in column 2 * member and the
+// next.
 #pragma once
 
 #include "cuda/pack.cuh"

@@ -6,13 +6,13 @@
 // it, at large batch the instructions for each logit.
 #include "common/checks.h"
 #include "common/philox.h"
+#include "cuda/normaliser.cuh"
 #include "cuda/select.cuh"
 #include "cuda/softmax.cuh"
 
 namespace fastlm::cuda {
 namespace {
 
-constexpr int kMaxThreads = 1024;
 constexpr int kLoadsInFlight = 4;
 constexpr int kMassBits = 40;  // a row's masses add up to between 2**40 and 2**41
 constexpr uint32_t kAllTies = 1 << 30;
@@ -109,11 +109,11 @@ struct RowSampler {
     }
   }
 
-  // Skips the packs that lie wholly below `least`: nearly all, in a peaked row.
+  // Skips the packs that lie wholly below `least`: nearly all, in a peaked row. The packs take turns in one
+  // place, because code that runs once is bound by fetching its instructions.
   template <class Visit>
   __device__ __forceinline__ void for_each(float least, Visit visit) const {
     for_each_batch([&](auto& packs) {
-    // The packs take turns in one place, for code that runs once is bound by fetching its instructions.
 #pragma unroll 1
       for (int turn = 0; turn < kLoadsInFlight; ++turn) {
         if (packs[0].max() >= least) visit(packs[0]);

@@ -3,12 +3,12 @@
 // A row stays in the registers of one warp, one block or, if it is as wide as a vocabulary, a cluster of
 // blocks, so each element is read once and written once. Memory bandwidth bounds it.
 #include "common/checks.h"
+#include "cuda/normaliser.cuh"
 #include "cuda/softmax.cuh"
 
 namespace fastlm::cuda {
 namespace {
 
-constexpr int kMaxThreads = 1024;
 constexpr int kNarrowRowsPerBlock = 4;
 // A block that holds a wide row loads nothing for most of its life, so it asks L2 for a row this far on.
 constexpr int64_t kBytesAhead = 4 << 20;

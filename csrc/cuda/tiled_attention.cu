@@ -5,8 +5,8 @@
 // the exponentials hide behind them twice: a warpgroup takes the softmax of one tile while its own product
 // with the last tile's values runs, and the warpgroups take turns to start their products.
 #include "common/checks.h"
+#include "cuda/normaliser.cuh"
 #include "cuda/product.cuh"
-#include "cuda/softmax.cuh"
 #include "cuda/tiled_attention_feed.cuh"
 
 namespace fastlm::cuda {

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fastlm_kernels.attention_plan import count_tiles, make_plan, start_walk, survey, tile_start
 from fastlm_kernels.attention_problem import Problem, count_programs, describe, view
-from fastlm_kernels.attention_tables import Tiles, describe_for_tma, head_fits, launch_fitting
+from fastlm_kernels.attention_tables import Tiles, describe_for_tma, launch_fitting, require_fitting_head
 from fastlm_kernels.attention_tiles import (
     address,
     dropout_keeps,
@@ -195,11 +195,6 @@ def attention_merge_kernel(problem, out, lse, stats, partials, splits, OWN: tl.c
         total = total * shrink + part_total * share
         largest = raised
     _finish(problem, out, lse, stats, sequence, head, first_query, values, largest, total)
-
-
-def require_fitting_head(problem: Problem, training: bool) -> None:
-    if not head_fits(problem, training):
-        raise NotImplementedError("it serves head sizes up to 512, as far as shared memory allows")
 
 
 def split_stats(memory: Tensor) -> RowStats:

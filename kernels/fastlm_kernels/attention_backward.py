@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastlm_kernels.attention import require_fitting_head, split_stats
+from fastlm_kernels.attention import split_stats
 from fastlm_kernels.attention_plan import (
     CELL,
     HIDDEN,
@@ -27,7 +27,13 @@ from fastlm_kernels.attention_plan import (
     window_walk,
 )
 from fastlm_kernels.attention_problem import Problem, count_programs, describe, rows_view, view
-from fastlm_kernels.attention_tables import Tiles, choose, describe_for_tma, launch_fitting
+from fastlm_kernels.attention_tables import (
+    Tiles,
+    choose,
+    describe_for_tma,
+    launch_fitting,
+    require_fitting_head,
+)
 from fastlm_kernels.attention_tiles import (
     Sequence,
     address,

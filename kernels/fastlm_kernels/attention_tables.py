@@ -1,4 +1,4 @@
-"""The tile shapes of the attention kernels, by card and head size."""
+"""The tile shapes of the attention kernels, by card and head size, and the descriptors that load them."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -75,10 +75,10 @@ def choose(kernel: str, problem: Problem) -> Tiles:
     return tiles
 
 
-def head_fits(problem: Problem, training: bool) -> bool:
-    if max(problem.KEY_WIDTH.value, problem.VALUE_WIDTH.value) > max(HOPPER):
-        return False
-    return _fits("keys" if training else "forward", problem, Tiles(SMALLEST, SMALLEST, 4, 1))
+def require_fitting_head(problem: Problem, training: bool) -> None:
+    in_tables = max(problem.KEY_WIDTH.value, problem.VALUE_WIDTH.value) <= max(HOPPER)
+    if not (in_tables and _fits("keys" if training else "forward", problem, Tiles(SMALLEST, SMALLEST, 4, 1))):
+        raise NotImplementedError("it serves head sizes up to 512, as far as shared memory allows")
 
 
 def launch_fitting(kernel: str, problem: Problem, launch: Callable[[Tiles], None]) -> None:

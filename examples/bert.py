@@ -13,9 +13,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import checkpoints
 import common
+import corpus
 import files
 import torch
+import trainer
 import transformers
 from torch import Tensor
 
@@ -24,7 +27,7 @@ import fastlm
 
 @torch.no_grad()
 def fill(options: argparse.Namespace) -> None:
-    tokenizer = common.load_tokenizer(options.model)
+    tokenizer = checkpoints.load_tokenizer(options.model)
     if tokenizer.mask_token is None:
         raise ValueError(f"{options.model} has no mask token; expected an encoder such as BERT")
     text = options.fill.replace("[MASK]", tokenizer.mask_token)
@@ -32,7 +35,7 @@ def fill(options: argparse.Namespace) -> None:
     is_masked = inputs["input_ids"] == tokenizer.mask_token_id
     if not is_masked.any():
         raise ValueError("there is no [MASK] in the part of the text that fits the model")
-    model = common.load_patched(transformers.AutoModelForMaskedLM, options)
+    model = checkpoints.load_patched(transformers.AutoModelForMaskedLM, options)
     for probabilities in fastlm.softmax(model(**inputs).logits[is_masked]):
         best = zip(*probabilities.topk(5), strict=True)
         common.say("[MASK]: " + ", ".join(f"{tokenizer.decode(token)} {share:.1%}" for share, token in best))
@@ -48,13 +51,13 @@ def classify(options: argparse.Namespace) -> None:
             "expected at least 2, and several rows for each"
         )
     random.Random(0).shuffle(rows)
-    training, held_out = common.hold_out(rows)
+    training, held_out = corpus.hold_out(rows)
     common.say("rows by label: " + ", ".join(f"{label} {counts[label]:,}" for label in labels))
     if options.output:
-        common.check_output(options.output)
+        checkpoints.check_output(options.output)
 
-    tokenizer = common.load_tokenizer(options.model)
-    model = common.load_patched(
+    tokenizer = checkpoints.load_tokenizer(options.model)
+    model = checkpoints.load_patched(
         transformers.AutoModelForSequenceClassification,
         options,
         id2label=dict(enumerate(labels)),
@@ -77,9 +80,9 @@ def classify(options: argparse.Namespace) -> None:
         targets = torch.tensor([labels.index(answer) for answer in answers], device=options.device)
         return fastlm.cross_entropy(logits(texts), targets)
 
-    list(common.train(model, batch_loss, options))
+    list(trainer.train(model, batch_loss, options))
     if options.output:
-        common.save(options.output, model, tokenizer)
+        checkpoints.save(options.output, model, tokenizer)
     with torch.no_grad():
         right = sum(
             labels[logits([text]).argmax()] == label for text, label in common.progress(held_out, "row")
@@ -101,7 +104,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--output", type=Path, help="a folder for the trained classifier")
     add("--context", type=common.count, default=128, help="texts are cut to this many tokens")
     common.add_column_options(parser)
-    common.add_training_options(parser, steps=60, batch_size=16, learning_rate=None)
+    trainer.add_options(parser, steps=60, batch_size=16, learning_rate=None)
     options = common.parse(parser, argv)
     (classify if options.train else fill)(options)
 

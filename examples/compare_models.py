@@ -15,8 +15,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import common
+import corpus
 import files
 import torch
+import trainer
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -114,9 +116,9 @@ Model = NGram | Neural | Attentive
 
 def fit(model: Neural | Attentive, tokens: Tensor, options: argparse.Namespace) -> None:
     def batch_loss(rng: random.Random) -> Tensor:
-        return model.loss(common.random_windows(tokens, options.context, options.batch_size, rng))
+        return model.loss(corpus.random_windows(tokens, options.context, options.batch_size, rng))
 
-    list(common.train(model.to(options.device), batch_loss, options))
+    list(trainer.train(model.to(options.device), batch_loss, options))
 
 
 @torch.no_grad()
@@ -143,16 +145,16 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--order", type=common.count, default=4, help="the n of the n-gram and the feed-forward model")
     add("--width", type=common.count, default=128, help="of the embeddings; a multiple of 8")
     add("--context", type=common.count, default=64, help="tokens in a window")
-    common.add_training_options(parser, steps=2500, batch_size=16, learning_rate=3e-3)
+    trainer.add_options(parser, steps=2500, batch_size=16, learning_rate=3e-3)
     options = common.parse(parser, argv)
     if options.order < 2:
         parser.error("--order is 1; expected at least 2, for one token of history")
 
-    texts = ["".join(part) for part in common.hold_out(files.read_prose(options.text))]
-    tokenizer = common.train_tokenizer(texts[:1], options.vocab_size)
+    texts = ["".join(part) for part in corpus.hold_out(files.read_prose(options.text))]
+    tokenizer = corpus.train_tokenizer(texts[:1], options.vocab_size)
     training, held_out = (torch.tensor(tokenizer.encode(text).ids, device=options.device) for text in texts)
-    common.cut_windows(training, options.context, "training")
-    windows = common.cut_windows(held_out, options.context, "held-out")
+    corpus.cut_windows(training, options.context, "training")
+    windows = corpus.cut_windows(held_out, options.context, "held-out")
     vocab_size, width = tokenizer.get_vocab_size(), options.width
     config = Config.create(
         vocab_size=vocab_size, width=width, layers=2, heads=4, context=options.context, dropout=0.1

@@ -13,8 +13,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import common
+import corpus
 import files
 import torch
+import trainer
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
@@ -89,14 +91,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--predict", action="append", default=[], metavar="TEXT", help="answer this; may be repeated")
     add("--width", type=common.count, default=64, help="of the hidden state; a multiple of 4")
     add("--layers", type=common.count, default=2, help="in the encoder, and again in the decoder")
-    common.add_training_options(parser, steps=1000, batch_size=32, learning_rate=3e-3)
+    trainer.add_options(parser, steps=1000, batch_size=32, learning_rate=3e-3)
     options = common.parse(parser, argv)
     if options.width % 4:
         parser.error(f"--width is {options.width}; expected a multiple of the 4 heads")
 
     pairs = list(files.read_pairs(options.pairs).values()) if options.pairs else dates(5000)
     random.Random(0).shuffle(pairs)
-    training, held_out = common.hold_out(pairs)
+    training, held_out = corpus.hold_out(pairs)
     if not training:
         raise ValueError(f"{options.pairs} has one pair; expected several, so that some can be held out")
     alphabet = ["", "", "", "?", *sorted({character for pair in training for character in "".join(pair)})]
@@ -112,7 +114,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         prompts, responses = zip(*rng.choices(training, k=options.batch_size), strict=True)
         return model.loss(encode(prompts), encode(responses))
 
-    list(common.train(model, batch_loss, options))
+    list(trainer.train(model, batch_loss, options))
     prompts = [*options.predict, *(prompt for prompt, _ in held_out)]
     answers = {}
     for start in common.progress(range(0, len(prompts), options.batch_size), "batch"):

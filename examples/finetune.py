@@ -15,9 +15,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import checkpoints
 import common
+import corpus
 import files
 import torch
+import trainer
 import transformers
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
@@ -78,7 +81,7 @@ def with_lora(options: argparse.Namespace) -> Any:
     """peft freezes the model and adds two thin matrices to each linear layer."""
     import peft
 
-    model = common.load_patched(transformers.AutoModelForCausalLM, options)
+    model = checkpoints.load_patched(transformers.AutoModelForCausalLM, options)
     is_gpt2 = model.config.model_type == "gpt2"  # which stores its matrices transposed
     lora = peft.LoraConfig(
         r=options.lora, lora_alpha=2 * options.lora, target_modules="all-linear", fan_in_fan_out=is_gpt2
@@ -93,21 +96,21 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--output", type=Path, required=True, help="the checkpoint's folder")
     add("--lora", type=common.count, metavar="RANK", help="train adapters at a rate of 5e-4, not all at 5e-5")
     add("--context", type=common.count, default=256, help="the most tokens in a sequence")
-    common.add_training_options(parser, steps=40, batch_size=4, learning_rate=None)
+    trainer.add_options(parser, steps=40, batch_size=4, learning_rate=None)
     options = common.parse(parser, argv)
     options.learning_rate = options.learning_rate or (5e-4 if options.lora else 5e-5)
 
     # A model that the Generator could not load is refused now, not after training.
     config = Config.from_dict(Checkpoint(options.model).settings("config.json").values)
-    tokenizer = common.load_tokenizer(options.model)
+    tokenizer = checkpoints.load_tokenizer(options.model)
     read = instructions if options.data.suffix.lower() in JSON_SUFFIXES else passages
-    training, held_out = common.hold_out(read(options.data, tokenizer, min(options.context, config.context)))
+    training, held_out = corpus.hold_out(read(options.data, tokenizer, min(options.context, config.context)))
     if not training:
         raise ValueError(
             f"{options.data} is too short: expected two instructions, or more than --context tokens"
         )
     held_out = held_out[:64]
-    common.check_output(options.output)
+    checkpoints.check_output(options.output)
 
     if options.lora:
         model = with_lora(options)
@@ -120,11 +123,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     def batch_loss(rng: random.Random) -> Tensor:
         return model(**collate(rng.choices(training, k=options.batch_size), options.device)).loss
 
-    list(common.train(model, batch_loss, options))
+    list(trainer.train(model, batch_loss, options))
     common.say(f"held-out perplexity after: {perplexity(model, held_out, options):.2f}")
     if options.lora:
         model = model.merge_and_unload()  # which adds each adapter into its layer's weight
-    common.save(options.output, model, tokenizer)
+    checkpoints.save(options.output, model, tokenizer)
 
     generator = fastlm.Generator.from_pretrained(options.output, device=options.device)
     for ids, given in held_out[:3]:

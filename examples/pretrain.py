@@ -18,9 +18,11 @@ from pathlib import Path
 from typing import Any
 
 import common
+import corpus
 import files
 import tokenizers
 import torch
+import trainer
 from safetensors.torch import load_file, save_file
 from torch import Tensor, distributed, nn
 
@@ -30,7 +32,6 @@ from fastlm.models.checkpoint import read_settings
 from fastlm.models.config import POSITIONS
 from fastlm.models.saving import write_json
 
-START_ID, END_ID = 0, 1
 # These may change when a run is resumed.
 FREE_OPTIONS = ("text", "output", "device", "steps", "save_every", "prompt")
 
@@ -50,22 +51,22 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--dropout", type=float, default=0.1, help="on embeddings, attention weights and residuals")
     add("--save-every", type=common.count, default=100, help="steps between validations and checkpoints")
     add("--prompt", help="the samples' start (default: the first held-out words)")
-    common.add_training_options(parser, steps=800, batch_size=16, learning_rate=3e-3)
+    trainer.add_options(parser, steps=800, batch_size=16, learning_rate=3e-3)
     return common.parse(parser, argv)
 
 
 def split(text: str, as_documents: bool) -> Sequence[Sequence[str]]:
     """The lines to train on, and those held out. Prose keeps its line ends, and may be cut inside a line."""
     if as_documents:
-        return common.hold_out(text.split("\n"))
-    return ["".join(part).splitlines(keepends=True) for part in common.hold_out(text)]
+        return corpus.hold_out(text.split("\n"))
+    return ["".join(part).splitlines(keepends=True) for part in corpus.hold_out(text)]
 
 
 def encode(tokenizer: tokenizers.Tokenizer, lines: Sequence[str], as_documents: bool) -> Tensor:
     tokenizer.encode_special_tokens = True  # text that spells START stays text
     tokens = []
     for encoding in tokenizer.encode_batch(lines):
-        tokens += [START_ID, *encoding.ids, END_ID] if as_documents else encoding.ids
+        tokens += [corpus.START_ID, *encoding.ids, corpus.END_ID] if as_documents else encoding.ids
     return torch.tensor(tokens)
 
 
@@ -75,14 +76,14 @@ def loss_of(model: nn.Module, ids: Tensor, options: argparse.Namespace) -> Tenso
     if not options.documents:
         return model(ids, labels=ids).loss
     columns = torch.arange(ids.shape[1], device=ids.device)
-    document_starts = torch.where(ids == START_ID, columns, 0).cummax(1).values
+    document_starts = torch.where(ids == corpus.START_ID, columns, 0).cummax(1).values
     return model(ids, position_ids=columns - document_starts, labels=ids).loss
 
 
 @torch.no_grad()
 def validation_loss(model: nn.Module, windows: Tensor, options: argparse.Namespace) -> float:
     batches = windows.split(options.batch_size)
-    predicted = [int((ids[:, 1:] != START_ID).sum()) for ids in batches]
+    predicted = [int((ids[:, 1:] != corpus.START_ID).sum()) for ids in batches]
     losses = [loss_of(model, ids, options).item() for ids in batches]
     return statistics.fmean(losses, predicted)
 
@@ -99,8 +100,8 @@ def save(
     moments = {f"{index}.{name}": value for index in state for name, value in state[index].items()}
     tokens = {
         "tokenizer_class": "PreTrainedTokenizerFast",
-        "bos_token": common.START,
-        "eos_token": common.END,
+        "bos_token": corpus.START,
+        "eos_token": corpus.END,
     }
     with staged_checkpoint(folder) as stage:
         model.save_pretrained(stage)
@@ -114,21 +115,21 @@ def begin(parts: Sequence[Sequence[str]], settings: dict[str, Any], options: arg
     """Saves step 0, so that starting and resuming are one path, for every process."""
     if (options.output / "config.json").exists():
         raise FileExistsError(f"{options.output} holds a model that this script did not train; use another")
-    tokenizer = common.train_tokenizer(parts[0], options.vocab_size)
+    tokenizer = corpus.train_tokenizer(parts[0], options.vocab_size)
     for name, lines in zip(("training", "held-out"), parts, strict=True):
-        common.cut_windows(encode(tokenizer, lines, options.documents), options.context, name)
+        corpus.cut_windows(encode(tokenizer, lines, options.documents), options.context, name)
     config = Config.create(
         vocab_size=tokenizer.get_vocab_size(),
         **{name: settings[name] for name in ("width", "layers", "heads", "context", "positions", "dropout")},
-        bos_token_ids=(START_ID,),
-        eos_token_ids=(END_ID,),
+        bos_token_ids=(corpus.START_ID,),
+        eos_token_ids=(corpus.END_ID,),
     )
     model = fastlm.Transformer(config)
-    save(options.output, model, tokenizer, common.adamw(model), {**settings, "losses": [], "validation": []})
+    save(options.output, model, tokenizer, trainer.adamw(model), {**settings, "losses": [], "validation": []})
 
 
 def resume(model: nn.Module, folder: Path) -> torch.optim.Optimizer:
-    optimizer = common.adamw(model)
+    optimizer = trainer.adamw(model)
     state = optimizer.state_dict()
     for key, value in load_file(folder / "optimizer.safetensors").items():
         index, name = key.split(".")
@@ -175,7 +176,7 @@ def pretrain(options: argparse.Namespace, rank: int, processes: int) -> None:
     optimizer = resume(model, options.output)
     tokenizer = tokenizers.Tokenizer.from_file(str(options.output / "tokenizer.json"))
     training, held_out = (encode(tokenizer, part, options.documents) for part in parts)
-    validation = common.cut_windows(held_out, options.context, "held-out")
+    validation = corpus.cut_windows(held_out, options.context, "held-out")
     start = len(record["losses"])
     parameters = sum(value.numel() for value in model.parameters())
     common.say(f"{parameters:,} parameters, {len(training):,} training tokens, starting at step {start}")
@@ -184,14 +185,14 @@ def pretrain(options: argparse.Namespace, rank: int, processes: int) -> None:
     trained = nn.parallel.DistributedDataParallel(model) if processes > 1 else model
 
     def batch_loss(rng: random.Random) -> Tensor:
-        batch = common.random_windows(training, options.context, options.batch_size, rng)
+        batch = corpus.random_windows(training, options.context, options.batch_size, rng)
         return loss_of(trained, batch[rank::processes], options)
 
     if processes > 1:
         # The wrapper's first backward pass sums in another order than the rest, so it must not be a step's.
         batch_loss(random.Random(0)).backward()
         optimizer.zero_grad()
-    for step, loss in enumerate(common.train(trained, batch_loss, options, optimizer, start), start + 1):
+    for step, loss in enumerate(trainer.train(trained, batch_loss, options, optimizer, start), start + 1):
         record["losses"].append(loss)
         if rank == 0 and (step % options.save_every == 0 or step == options.steps):
             held_out_loss = validation_loss(model, validation, options)
@@ -203,7 +204,7 @@ def pretrain(options: argparse.Namespace, rank: int, processes: int) -> None:
         common.say(f"the model and loss.png are in {options.output}")
         prompt = held_out[: min(8, options.context // 2)].tolist()
         if options.prompt:
-            prompt = [START_ID] * options.documents + tokenizer.encode(options.prompt).ids
+            prompt = [corpus.START_ID] * options.documents + tokenizer.encode(options.prompt).ids
         generator = fastlm.Generator(model, tokenizer)
         for sample in generator.generate([prompt] * 3, max_new_tokens=60, top_p=0.9, seed=options.seed):
             common.say(f"\n[{tokenizer.decode(prompt)}]{sample.text}")

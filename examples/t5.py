@@ -10,6 +10,7 @@ A file is translated line by line, and summarised as a whole. The model is trans
 from collections.abc import Sequence
 from pathlib import Path
 
+import checkpoints
 import common
 import files
 import transformers
@@ -39,13 +40,13 @@ def main(argv: Sequence[str] | None = None) -> None:
             f"{options.file}, line {line}": text for line, text in files.read_lines(options.file).items()
         }
     task = "summarize: " if options.summarise else f"translate English to {options.translate}: "
-    tokenizer = common.load_tokenizer(options.model)
+    tokenizer = checkpoints.load_tokenizer(options.model)
     inputs = [tokenizer.encode(task + text, verbose=False) for text in texts.values()]
     for source, ids in zip(texts, inputs, strict=True):
         if len(ids) > options.context:
             raise ValueError(f"{source}: {len(ids)} tokens, and --context is {options.context}")
 
-    model = common.load_patched(transformers.AutoModelForSeq2SeqLM, options)
+    model = checkpoints.load_patched(transformers.AutoModelForSeq2SeqLM, options)
     for start in common.progress(range(0, len(inputs), BATCH_SIZE), "batch"):
         batch = tokenizer.pad({"input_ids": inputs[start : start + BATCH_SIZE]}, return_tensors="pt")
         outputs = model.generate(**batch.to(options.device), max_new_tokens=options.max_new_tokens)

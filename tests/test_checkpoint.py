@@ -1,7 +1,10 @@
 """Reading checkpoints: what is accepted, and the error for what is not."""
 
 import json
+import os
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -9,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from fastlm import Generator, Transformer
 from fastlm.models import Config
-from tests.tiny_models import CONFIGS, LLAMA3_ROPE, random_ids, save_checkpoint
+from tests.tiny_models import CONFIGS, LLAMA3_ROPE, random_ids, save_checkpoint, tiny_model
 
 
 @pytest.fixture(scope="module")
@@ -57,6 +60,7 @@ def logits(folder, **options):
         ("llama", {"num_hidden_layers": None}, "num_hidden_layers is missing"),
         ("llama", {"num_key_value_heads": 3}, "num_key_value_heads is 3"),
         ("llama", {"rms_norm_eps": float("nan")}, "rms_norm_eps is nan"),
+        ("llama", {"rms_norm_eps": 10**400}, "rms_norm_eps is 1000"),
         ("llama", {"tie_word_embeddings": "false"}, "tie_word_embeddings is 'false'"),
         ("qwen2", {"layer_types": ["full_attention", "linear_attention"]}, "layer_types"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
@@ -202,3 +206,45 @@ def test_generation_config_gives_the_defaults(folder):
     edit_json(settings, top_p=8)
     with pytest.raises(ValueError, match=r"generation_config\.json: top_p is 8"):
         tokens()
+
+
+LOAD_EACH = """
+import resource, sys, fastlm.generation
+used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (used + 2**30, used + 2**30))
+resource.setrlimit(resource.RLIMIT_CPU, (30, 30))
+for folder in sys.argv[1:]:
+    try:
+        fastlm.Generator.from_pretrained(folder, device="cpu")
+    except ValueError as error:
+        print(error)
+"""
+
+
+def test_absurd_sizes_are_refused_before_they_are_allocated(tmp_path):
+    keys = {
+        "gpt2": ["n_layer", "n_embd", "n_inner", "vocab_size", "n_positions"],
+        "mistral": ["num_hidden_layers", "hidden_size", "vocab_size", "head_dim", "max_position_embeddings"],
+    }
+    claims = [(family, {key: 10**12}, f"{key} is {10**12}") for family in keys for key in keys[family]]
+    # These pass for a config, and only the weights give them away.
+    claims += [("gpt2", {key: 2**28}, "has shape") for key in keys["gpt2"][1:]]
+    claims += [
+        ("gpt2", {"n_layer": 100}, "has no tensor"),
+        ("mistral", {"hidden_size": 2**28, "intermediate_size": 2**28, "vocab_size": 2**28}, "has shape"),
+        ("mistral", {"num_attention_heads": 2**28, "head_dim": 2**28}, "head_size is"),
+    ]
+    folders = [tmp_path / str(index) for index in range(len(claims))]
+    for folder, (family, changes, _) in zip(folders, claims, strict=True):
+        tiny_model(family).save_pretrained(folder)
+        edit_json(folder / "config.json", **changes)
+    result = subprocess.run(
+        [sys.executable, "-c", LOAD_EACH, *folders],
+        capture_output=True,
+        text=True,
+        env=os.environ | {"OMP_NUM_THREADS": "1"},
+        timeout=120,
+    )
+    assert result.returncode == 0, result.stderr
+    for line, (_, _, message) in zip(result.stdout.splitlines(), claims, strict=True):
+        assert message in line

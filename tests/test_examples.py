@@ -18,7 +18,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from fastlm import Generator, Transformer
-from tests.test_training import kernel_calls
+from tests.support import watch_kernels
 from tests.tiny_models import END, VOCAB_SIZE, save_checkpoint, tiny_model, transformers_tokenizer
 
 transformers = pytest.importorskip("transformers")
@@ -215,8 +215,9 @@ def test_packed_documents_do_not_see_each_other():
 @pytest.mark.parametrize("lora", [[], ["--lora=8"]])
 def test_instruction_tuning_teaches_the_responses(run, llama, tmp_path, lora):
     data = write_pairs(tmp_path / "data.jsonl", [("fox", "the garden"), ("dog", "seven wizards")] * 5)
-    with kernel_calls("attention_backward"):
+    with watch_kernels(force=True) as kernels:
         output = run("finetune", data, "--model", llama, "--output", tmp_path, "--learning-rate=0.005", *lora)
+    assert "attention_backward" in kernels
     before, after = numbers(r"perplexity \w+: (.+)", output)
     assert after < 1.5 and before > 100
     answers = Generator.from_pretrained(tmp_path).chat(
@@ -266,8 +267,9 @@ def test_bert_fills_a_mask_as_transformers_does(run, tmp_path):
     model, tokenizer = save_tiny(tmp_path, transformers.BertForMaskedLM, bert_config())
     ids = tokenizer.encode("the quick<|turn|> fox")
     expected = model(torch.tensor([ids])).logits[0, ids.index(tokenizer.mask_token_id)].softmax(0).topk(5)
-    with kernel_calls("attention"):
+    with watch_kernels(force=True) as kernels:
         output = run("bert", "--model", tmp_path, "--fill", "the quick[MASK] fox")
+    assert "attention" in kernels
     shares = numbers(r"([\d.]+)%", output.partition("[MASK]:")[2])
     assert shares == pytest.approx((100 * expected.values).tolist(), abs=0.06)
     with pytest.raises(SystemExit, match=r"no \[MASK\]"):
@@ -314,8 +316,9 @@ def test_t5_writes_what_transformers_does(run, tmp_path):
     options = ["--model", tmp_path, "--file", tmp_path / "text", "--max-new-tokens=6"]
     lines = [expected(f"translate English to German: {phrase}") for phrase in PHRASES]
     assert len(set(lines)) > 1
-    with kernel_calls("attention"):
+    with watch_kernels(force=True) as kernels:
         assert run("t5", "--translate=German", *options).endswith("".join(lines))
+    assert "attention" in kernels
     assert run("t5", "--summarise", *options).endswith(expected("summarize: " + "\n".join(PHRASES)))
 
 
@@ -324,8 +327,9 @@ def test_the_original_transformer_learns_to_reverse(run, tmp_path):
     words = {"".join(rng.choices("abcdef", k=rng.randint(2, 3))) for _ in range(2000)}
     data = write_pairs(tmp_path / "data.jsonl", [(word, word[::-1]) for word in sorted(words)])
     options = ["--width=32", "--layers=1", "--steps=200", "--learning-rate=0.01", "--predict=bad"]
-    with kernel_calls("attention_backward"):
+    with watch_kernels(force=True) as kernels:
         output = run("encoder_decoder", "--pairs", data, *options)
+    assert "attention_backward" in kernels
     assert "bad -> dab" in output
     assert numbers(r"right: (\d+) of 26", output)[0] >= 23
 

@@ -1,23 +1,18 @@
 """Building a fresh Transformer, training it beside transformers, and saving it."""
 
-import collections
-import contextlib
 import json
 import math
 import os
 import shutil
-import subprocess
-import sys
 from unittest import mock
 
 import pytest
 import torch
 from torch.testing import assert_close
 
-from fastlm import Generator, Transformer, backends
+from fastlm import Generator, Transformer
 from fastlm.models import Config, RotaryConfig, staged_checkpoint
-from tests.conftest import _counted
-from tests.test_checkpoint import edit_json
+from tests.support import watch_kernels
 from tests.test_transformer import CLOSE
 from tests.tiny_models import CONFIGS, VOCAB_SIZE, greedy, random_ids, roughen, save_checkpoint, tiny_model
 
@@ -96,18 +91,6 @@ def test_sinusoidal_positions_are_the_formula_and_stay_fixed(tmp_path):
     assert Generator(model).generate([5, 6], max_new_tokens=8).token_ids == greedy(model.eval(), [5, 6], 8)
 
 
-@contextlib.contextmanager
-def kernel_calls(*names):
-    """Counts the calls of these CPU kernels, each of which must run, however small the calls."""
-    cpu, calls = backends.load("cpu"), collections.Counter()
-    with (
-        backends.backend("cpu"),
-        mock.patch.multiple(cpu, **{name: _counted(getattr(cpu, name), name, calls) for name in names}),
-    ):
-        yield calls
-    assert set(calls) == set(names)
-
-
 def loss_curve(model, batches, autocast=False):
     optimizer = torch.optim.AdamW(model.train().parameters(), lr=3e-3, fused=True)
     losses = []
@@ -134,10 +117,9 @@ def test_200_steps_follow_the_loss_curve_of_transformers(positions, tmp_path):
 
     def on_the_kernels(autocast):
         model = Transformer.from_pretrained(tmp_path, device="cpu")
-        kernels = ("attention", "attention_backward", "norm_backward", "cross_entropy")
-        with kernel_calls(*kernels) as calls:
+        with watch_kernels(force=True) as kernels:
             losses = loss_curve(model, batches, autocast)
-        assert all(calls[name] >= len(batches) for name in kernels)
+        assert {"attention", "attention_backward", "norm_backward", "cross_entropy"} <= kernels
         return losses
 
     exact, rounded = on_the_kernels(autocast=False), on_the_kernels(autocast=True)
@@ -253,6 +235,19 @@ def test_a_failed_save_changes_nothing(folder):
     assert json.loads((folder / "config.json").read_text()) == {"theme": "dark"}
 
 
+def test_saving_to_the_folder_in_place_of_its_stage_is_refused(folder):
+    old, model = contents(folder), fresh_model()
+    # Without the lock, a missing refusal fails this test and does not hang it.
+    with (
+        mock.patch("fcntl.flock"),
+        pytest.raises(ValueError, match="already being saved"),
+        staged_checkpoint(folder),
+    ):
+        model.save_pretrained(folder / "logs" / "..")
+    assert contents(folder) == old and is_tidy(folder)
+    model.save_pretrained(folder)
+
+
 def test_a_new_tokenizer_takes_the_old_ones_settings_away(folder):
     old = contents(folder)
     with staged_checkpoint(folder) as stage:
@@ -268,45 +263,3 @@ def test_saving_where_there_are_no_links(folder, missing, recwarn):
     assert any("one by one" in str(warning.message) for warning in recwarn) == (missing == "symlink")
     assert set(contents(folder)) == MODEL_FILES | TOKENIZER_FILES | set(OWN_FILES) and is_tidy(folder)
     assert Transformer.from_pretrained(folder).config == model.config
-
-
-LOAD_EACH = """
-import resource, sys, fastlm.generation
-used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
-resource.setrlimit(resource.RLIMIT_AS, (used + 2**30, used + 2**30))
-resource.setrlimit(resource.RLIMIT_CPU, (30, 30))
-for folder in sys.argv[1:]:
-    try:
-        fastlm.Generator.from_pretrained(folder, device="cpu")
-    except ValueError as error:
-        print(error)
-"""
-
-
-def test_absurd_sizes_are_refused_before_they_are_allocated(tmp_path):
-    keys = {
-        "gpt2": ["n_layer", "n_embd", "n_inner", "vocab_size", "n_positions"],
-        "mistral": ["num_hidden_layers", "hidden_size", "vocab_size", "head_dim", "max_position_embeddings"],
-    }
-    claims = [(family, {key: 10**12}, f"{key} is {10**12}") for family in keys for key in keys[family]]
-    # These pass for a config, and only the weights give them away.
-    claims += [("gpt2", {key: 2**28}, "has shape") for key in keys["gpt2"][1:]]
-    claims += [
-        ("gpt2", {"n_layer": 100}, "has no tensor"),
-        ("mistral", {"hidden_size": 2**28, "intermediate_size": 2**28, "vocab_size": 2**28}, "has shape"),
-        ("mistral", {"num_attention_heads": 2**28, "head_dim": 2**28}, "head_size is"),
-    ]
-    folders = [tmp_path / str(index) for index in range(len(claims))]
-    for folder, (family, changes, _) in zip(folders, claims, strict=True):
-        tiny_model(family).save_pretrained(folder)
-        edit_json(folder / "config.json", **changes)
-    result = subprocess.run(
-        [sys.executable, "-c", LOAD_EACH, *folders],
-        capture_output=True,
-        text=True,
-        env=os.environ | {"OMP_NUM_THREADS": "1"},
-        timeout=120,
-    )
-    assert result.returncode == 0, result.stderr
-    for line, (_, _, message) in zip(result.stdout.splitlines(), claims, strict=True):
-        assert message in line

@@ -11,6 +11,7 @@ import fcntl
 import json
 import os
 import shutil
+import threading
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -22,6 +23,8 @@ WORK = ".fastlm-saving"
 CURRENT = Path(WORK, "current")
 # Left over from an older tokenizer, these would be read as part of the new one.
 TOKENIZER_FILES = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
+
+_held: set[tuple[int, Path]] = set()  # (thread, folder) for each save under way
 
 
 @contextlib.contextmanager
@@ -42,9 +45,7 @@ def staged_checkpoint(folder: str | os.PathLike[str]) -> Iterator[Path]:
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"{folder} is a file; expected a folder")
     folder.mkdir(parents=True, exist_ok=True)
-    with _opened(folder) as descriptor:
-        with contextlib.suppress(OSError):  # some network file systems have no locks
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+    with _locked(folder):
         _settle(folder)
         _refuse_foreign_config(folder / "config.json")
         stage = folder / WORK / "new"
@@ -141,6 +142,22 @@ def _settle(folder: Path) -> None:
                 path.unlink()
     _sync(folder)
     shutil.rmtree(folder / WORK)
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Waits for other threads and processes. A thread's own second save would wait for ever."""
+    key = (threading.get_ident(), folder.resolve())
+    if key in _held:
+        raise ValueError(f"{folder} is already being saved; inside staged_checkpoint, save to the stage")
+    with _opened(folder) as descriptor:
+        with contextlib.suppress(OSError):  # some network file systems have no locks
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        _held.add(key)
+        try:
+            yield
+        finally:
+            _held.remove(key)
 
 
 @contextlib.contextmanager

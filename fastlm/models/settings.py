@@ -1,7 +1,7 @@
 """Typed access to a checkpoint's JSON files."""
 
-import math
 import reprlib
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -34,7 +34,8 @@ class Settings:
 
     def number(self, key: str, default: float | None = None, *, positive: bool = True) -> float:
         value = self.get(key, default)
-        if type(value) not in (int, float) or not 0 <= value < math.inf or (positive and value == 0):
+        is_in_range = type(value) in (int, float) and 0 <= value <= sys.float_info.max
+        if not is_in_range or (positive and value == 0):
             raise self.error(key, "a number above 0" if positive else "a number of at least 0")
         return float(value)
 

@@ -6,8 +6,7 @@ graph. The rival is the same call in plain PyTorch.
 
 import copy
 import functools
-import math
-import random
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +17,7 @@ from torch import Tensor, nn
 import fastlm
 from fastlm.bench.case import OURS, Case, Clock, Contender, Inputs, Setting, as_tuple
 from fastlm.bench.cases import rotary, sampling
+from fastlm.bench.draw import Draw
 from fastlm.bench.rivals import compiled
 from fastlm.nn import functional
 
@@ -44,22 +44,12 @@ def _once(make: Callable[..., Any]) -> Callable[..., Any]:
     return get
 
 
-class Draw(random.Random):
-    def __init__(self, setting: Setting, name: str) -> None:
-        super().__init__(f"{setting.seed} {setting.dtype} {name}")
-        self.setting = setting
+def _ids(draw: Draw, rows: int, classes: int) -> Callable[[], Tensor]:
+    return _once(lambda: torch.randint(classes, (rows,), device=draw.setting.device))
 
-    def size(self, most: float, least: int = 1) -> int:
-        """Each order of magnitude is as likely as the others."""
-        most = max(least, self.setting.size(int(most), 12))
-        return round(math.exp(self.uniform(math.log(least), math.log(most))))
 
-    def rows(self, widest: int = 200_000) -> tuple[int, int]:
-        width = self.size(widest, 3)
-        return self.size(4e7 / width), width
-
-    def ids(self, rows: int, classes: int) -> Callable[[], Tensor]:
-        return _once(lambda: torch.randint(classes, (rows,), device=self.setting.device))
+def _integers(draw: Draw, values: list[Any]) -> Callable[[], Tensor]:
+    return _once(lambda: torch.tensor(values, dtype=torch.int32, device=draw.setting.device))
 
 
 def _attention(draw: Draw) -> Corner:
@@ -78,6 +68,52 @@ def _attention(draw: Draw) -> Corner:
         )
     ours = functools.partial(functional.scaled_dot_product_attention, is_causal=causal)
     return Corner("F.sdpa" + " causal" * causal, shapes, ours, theirs)
+
+
+def _varlen_attention(draw: Draw) -> Corner:
+    """The rival takes one sequence at a time, which does no work for padding."""
+    size, longest, causal = draw.size(320, 4), draw.size(6_000, 2), draw.random() < 0.5
+    heads = draw.size(min(32, 4e9 / (longest * longest * size)))
+    count = draw.size(min(400, 8e9 / (longest * longest * size * heads), 4e7 / (longest * size * heads)))
+    lengths = [longest, *(draw.size(longest) for _ in range(count - 1))]
+    starts = _integers(draw, [0, *itertools.accumulate(lengths)])
+
+    def theirs(*packed: Tensor) -> Tensor:
+        parts = zip(*(x.transpose(0, 1)[None].split(lengths, 2) for x in packed), strict=True)
+        outs = [F.scaled_dot_product_attention(q, k, v, is_causal=causal) for q, k, v in parts]
+        return (torch.cat(outs, 2) if count > 1 else outs[0]).squeeze(0).transpose(0, 1)
+
+    def ours(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        bounds: dict[str, Any] = {"max_seqlen_q": longest, "max_seqlen_k": longest}
+        return fastlm.varlen_attention(q, k, v, starts(), starts(), causal=causal, **bounds)
+
+    name = f"varlen_attention{' causal' * causal} {count} of up to {longest}"
+    return Corner(name, [(sum(lengths), heads, size)] * 3, ours, theirs)
+
+
+def _paged_attention(draw: Draw) -> Corner:
+    """The rival is given its keys in order, gathered outside the timing."""
+    size, page_size, keys = draw.size(320, 4), draw.size(256), draw.size(40_000)
+    queries, kv_heads, group = draw.choice([1, 1, draw.size(min(keys, 64))]), draw.size(16), draw.size(8)
+    pages = -(-keys // page_size)
+    batch = draw.size(min(64, 4e7 / (pages * page_size * kv_heads * size * queries)))
+    order = draw.sample(range(batch * pages), batch * pages)
+    table = _integers(draw, [order[start : start + pages] for start in range(0, len(order), pages)])
+    lengths = _integers(draw, [keys] * batch)
+    in_order = _once(lambda cache: cache[table()].transpose(1, 2).flatten(2, 3)[:, :, :keys].contiguous())
+
+    @_once
+    def mask() -> Tensor | None:
+        ones = torch.ones(queries, keys, dtype=torch.bool, device=draw.setting.device)
+        return ones.tril(keys - queries) if queries > 1 else None
+
+    return Corner(
+        f"paged_attention {keys} keys",
+        [(batch, kv_heads * group, queries, size), *[(len(order), kv_heads, page_size, size)] * 2],
+        lambda q, k, v: fastlm.paged_attention(q, k, v, table(), lengths()),
+        lambda q, k, v: F.scaled_dot_product_attention(q, in_order(k), in_order(v), mask(), enable_gqa=True),
+        False,
+    )
 
 
 def _norm(draw: Draw) -> Corner:
@@ -113,7 +149,7 @@ def _softmax(draw: Draw) -> Corner:
 
 def _cross_entropy(draw: Draw) -> Corner:
     shape = draw.rows()
-    target = draw.ids(*shape)
+    target = _ids(draw, *shape)
     ours = draw.choice([fastlm.cross_entropy, functional.cross_entropy])
     return Corner(
         "cross_entropy" if ours is fastlm.cross_entropy else "F.cross_entropy",
@@ -136,7 +172,7 @@ def _linear(draw: Draw) -> Corner:
 
 def _linear_cross_entropy(draw: Draw) -> Corner:
     shapes = _product(draw)
-    target, scale = draw.ids(shapes[0][0], shapes[1][0]), shapes[0][1] ** -0.5
+    target, scale = _ids(draw, shapes[0][0], shapes[1][0]), shapes[0][1] ** -0.5
     return Corner(
         "linear_cross_entropy",
         shapes,
@@ -204,6 +240,8 @@ def _layer(draw: Draw) -> Corner:
 
 _MAKERS = (
     _attention,
+    _varlen_attention,
+    _paged_attention,
     _norm,
     _softmax,
     _cross_entropy,

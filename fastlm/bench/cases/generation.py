@@ -4,6 +4,7 @@ The time is wall time a step, in which each sequence gains a token; a short prom
 """
 
 import functools
+import importlib.util
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -14,12 +15,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fastlm
 from fastlm.bench.case import Case, Clock, Contender, Setting
+from fastlm.bench.draw import Draw
 from fastlm.models import Config
 from fastlm.models.layers import Projection
 
 TOP_P = 0.9
 PROMPT_TOKENS = 16
 CHECKED_TOKENS = 8
+CORNERS = 4
 
 SMOLLM2_135M = {
     "vocab_size": 49152,
@@ -47,7 +50,7 @@ TINY: dict[str, Any] = {
     "initializer_range": 0.2,  # with the default, so small a model only repeats its input
 }
 # With no end token, transformers never stops early.
-SHARED: dict[str, Any] = {"max_position_embeddings": 2048, "tie_word_embeddings": True, "eos_token_id": None}
+SHARED: dict[str, Any] = {"max_position_embeddings": 4096, "tie_word_embeddings": True, "eos_token_id": None}
 
 # From prompts [batch, tokens], a number of new tokens and whether to sample, the new ids of each sequence.
 Generate = Callable[[Tensor, int, bool], Any]
@@ -124,7 +127,7 @@ class Models:
         ids = self.theirs.generate(
             prompts, attention_mask=mask, max_new_tokens=count, do_sample=sample, **options
         )
-        return ids[:, PROMPT_TOKENS:]
+        return ids[:, prompts.shape[1] :]
 
     def generate_compiled(self, prompts: Tensor, count: int, sample: bool) -> Tensor:
         self.static_options["past_key_values"].reset()
@@ -141,14 +144,21 @@ class Models:
             count = min(CHECKED_TOKENS, self.new_tokens)
             ids = torch.as_tensor(generate(prompts, count, False), device=prompts.device)
             with torch.no_grad():
-                logits = self.theirs(torch.cat((prompts, ids), 1)).logits[:, PROMPT_TOKENS - 1 : -1].float()
+                logits = self.theirs(torch.cat((prompts, ids), 1)).logits[:, -count - 1 : -1].float()
             generate(prompts, 2, True)  # so that sampling, too, is compiled and its back end seen
             return logits.gather(-1, ids[..., None]) / logits.amax(-1, keepdim=True)
 
         return Contender(call, evidence=evidence)
 
 
-def decode_case(setting: Setting, name: str, shape: dict[str, Any], batch: int, new_tokens: int) -> Case:
+def decode_case(
+    setting: Setting,
+    name: str,
+    shape: dict[str, Any],
+    batch: int,
+    new_tokens: int,
+    prompt_tokens: int = PROMPT_TOKENS,
+) -> Case:
     batch, new_tokens = setting.size(batch, 2), setting.size(new_tokens, 4)
     shape = TINY if setting.tiny else shape
     models = Models(setting, shape, new_tokens)
@@ -162,7 +172,7 @@ def decode_case(setting: Setting, name: str, shape: dict[str, Any], batch: int, 
     return Case(
         f"generate {name} {batch}x{new_tokens} wall/token",
         setting.dtype,
-        lambda: (torch.randint(shape["vocab_size"], (batch, PROMPT_TOKENS), device=setting.device),),
+        lambda: (torch.randint(shape["vocab_size"], (batch, prompt_tokens), device=setting.device),),
         contenders,
         setting.streaming,
         lambda _: new_tokens * models.weight_bytes(),
@@ -173,6 +183,34 @@ def decode_case(setting: Setting, name: str, shape: dict[str, Any], batch: int, 
         seconds=400,
         gigabytes=10,
     )
+
+
+def corner_case(draw: Draw) -> Case:
+    """A Llama of any shape, with prompts of any length."""
+    head_size, kv_heads, layers = 2 * draw.size(64, 4), draw.size(4), draw.size(8)
+    heads = kv_heads * draw.size(4)
+    width = heads * head_size
+    shape = {
+        "vocab_size": draw.size(100_000, 100),
+        "hidden_size": width,
+        "intermediate_size": draw.size(4 * width, width),
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+    }
+    tokens = min(3_000, 2e9 / (layers * width * width), 1e8 / shape["vocab_size"])
+    prompt_tokens = draw.size(tokens)
+    batch = draw.size(min(100, tokens / (prompt_tokens + CHECKED_TOKENS)))
+    new_tokens = draw.size(min(200, 4e6 / (batch * shape["vocab_size"]), 2e8 / (layers * width * width)))
+    name = f"{layers}x{width}, {heads} heads, {shape['vocab_size']} ids, after {prompt_tokens},"
+    case = decode_case(draw.setting, name, shape, batch, new_tokens, prompt_tokens)
+    return replace(case, limit=None, group="generate")
+
+
+def corners_table(setting: Setting) -> Iterator[Case]:
+    if importlib.util.find_spec("transformers"):
+        for index in range(setting.size(CORNERS, 1)):
+            yield corner_case(Draw(setting, f"generate {index}"))
 
 
 def cpu_table(setting: Setting) -> Iterator[Case]:

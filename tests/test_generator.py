@@ -10,7 +10,7 @@ import torch
 
 import fastlm
 from fastlm import Generator
-from fastlm.generation import decoder, engine, shared_pages
+from fastlm.generation import engine, shared_pages
 from fastlm.generation.step import DecodeStep
 from fastlm.models.settings import MAX_SIZE
 from tests import generating
@@ -140,7 +140,7 @@ def test_stale_cache_contents_never_reach_a_result(model):
 def test_steps_are_kept_from_call_to_call(model, monkeypatch):
     generator = Generator(model)
     generator.generate(prompts_of(5), max_new_tokens=8)
-    monkeypatch.setattr(decoder, "DecodeStep", None)
+    monkeypatch.setattr(generator._engine.queue, "capture", None)
     (prompt,) = prompts_of(9)
     generator.generate(prompt, max_new_tokens=3, temperature=0.5, top_k=5, seed=1)
     assert generator.generate(prompt, max_new_tokens=5).token_ids == greedy(model, prompt, 5)

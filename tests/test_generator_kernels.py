@@ -91,7 +91,7 @@ def test_cpu_results_do_not_depend_on_the_batch_or_the_chunking(dtype):
 @pytest.mark.parametrize("family", CONFIGS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_replayed_cpu_step_gives_the_same_tokens_without_running_the_model(family, dtype, monkeypatch):
-    generator = Generator(tiny_model(family).to(dtype), speculate=False)
+    generator = Generator(tiny_model(family).to(dtype), speculate=False, reuse_prefixes=False)
     options = {
         "max_new_tokens": 12,
         "temperature": 1.5,
@@ -104,7 +104,7 @@ def test_a_replayed_cpu_step_gives_the_same_tokens_without_running_the_model(fam
         patch.setattr(Queue, "capture", lambda queue, step, back_ends: step)
         expected = Generator(tiny_model(family).to(dtype)).generate(prompts, **options)
     generator.generate(prompts_of(70, 2, 5), **options | {"temperature": 0.5, "seed": 2})
-    monkeypatch.setattr(fastlm.generation.step, "sample_unchecked", None)
+    monkeypatch.setattr(fastlm.Transformer, "hidden_states", None)
     assert generator.generate(prompts, **options) == expected
 
 
@@ -119,7 +119,7 @@ def test_a_cpu_step_that_needs_the_reference_is_not_replayed(monkeypatch):
         monkeypatch.setattr(backends.load("cpu"), kernel, decline)
     generator = Generator(model)
     assert generator.generate(prompt, max_new_tokens=12, ignore_eos=True).token_ids == expected
-    monkeypatch.setattr(fastlm.generation.step, "sample_unchecked", None)
+    monkeypatch.setattr(fastlm.Transformer, "hidden_states", None)
     with pytest.raises(TypeError, match="not callable"):
         generator.generate(prompt, max_new_tokens=12)
 

@@ -13,6 +13,8 @@ from fastlm import Generator
 from fastlm.generation.cache import PAGE_SIZE, PagePool
 from fastlm.generation.prefill import Prefiller
 from fastlm.generation.prefixes import PrefixIndex
+from fastlm.generation.sequence import Scoring, Sequence
+from fastlm.generation.step import DecodeStep
 from tests import generating
 from tests.generating import pool_of, tokens_of
 from tests.tiny_models import greedy, prompts_of, tiny_model
@@ -37,6 +39,32 @@ def fed(monkeypatch):
         lambda self, jobs, length: counts.append(len(jobs) * length) or feed(self, jobs, length),
     )
     return counts
+
+
+def last_tokens_fed(generator):
+    """For each prompt: a queue that runs ahead leaves the last token to a decode step."""
+    return 0 if generator._engine.queue.run_ahead else 1
+
+
+def test_the_first_token_comes_from_the_pass_over_the_prompt(monkeypatch):
+    model = tiny_model(eos_token_id=None)
+    prompts = prompts_of(2, 9, 14, 130)
+    expected = [greedy(model, each, 1) for each in prompts]
+    monkeypatch.setattr(DecodeStep, "run", None)
+    chunks = itertools.islice(Generator(model).stream(prompts), len(prompts))
+    assert [chunk.token_ids for chunk in sorted(chunks)] == expected
+
+
+def test_a_prompt_may_end_in_a_pass_that_also_scores():
+    model = tiny_model(eos_token_id=None)
+    prompt, other, choice = prompts_of(12, 8, 3)
+    generator = Generator(model)
+    engine = generator._engine
+    (request,) = generator._defaults.requests([prompt], {}, False)
+    continued, scored = Sequence("", 0, request, 100), Scoring("", other + choice, len(other))
+    engine.step([continued, scored])
+    assert continued.tokens == prompt + greedy(model, prompt, 1)
+    assert [sum(scored.logprobs)] == Generator(model).score(other, [choice])
 
 
 def test_a_finished_prompt_is_replaced_at_once(model):
@@ -117,9 +145,10 @@ def test_a_common_prefix_is_computed_once(model, fed, length):
     generator = Generator(model)
     completions = generator.generate(prompts, max_new_tokens=5)
     assert tokens_of(completions) == [greedy(model, each, 5) for each in prompts]
-    assert sum(fed) == length + 4 * 5
+    assert sum(fed) == length + 4 * (5 + last_tokens_fed(generator))
+    fed.clear()
     assert generator.generate(prompts, max_new_tokens=5) == completions
-    assert sum(fed) == length + 4 * 5
+    assert not fed
     assert pool_of(generator).pages_in_use == 0
 
 
@@ -128,7 +157,7 @@ def test_a_conversation_feeds_only_what_is_new(model, fed):
     generator = Generator(model)
     history += generator.generate(history, max_new_tokens=30).token_ids + question
     assert generator.generate(history, max_new_tokens=9).token_ids == greedy(model, history, 9)
-    assert sum(fed) == 89 + 10
+    assert sum(fed) == 89 + 10 + 2 * last_tokens_fed(generator)
 
 
 @pytest.mark.parametrize(("reuses", "tokens"), [(True, 119 + 3 * 2), (False, 3 * 121)])

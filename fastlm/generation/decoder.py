@@ -70,8 +70,15 @@ class Decoder:
         while run.steps_left and len(run.queued) <= self._queue.run_ahead:
             run.queued.append(self._launch(run))
             run.steps_left -= 1
-        tokens, logprobs = run.queued.popleft()
-        self._accept(run, tokens(), logprobs() if logprobs else None)
+        self._accept(run, *run.queued.popleft())
+
+    def begin(self, sequences: list[Sequence], hidden: Tensor) -> None:
+        """Adds a token to each, from the hidden state that a pass over its prompt ended with."""
+        drafts: list[list[int]] = [[] for _ in sequences]
+        step = DecodeStep(self._model, self._pages.pool, self._queue, self._shape(sequences, drafts))
+        step.load(sequences, drafts)
+        run = Run(sequences, drafts, CapturedStep(step, lambda: step.sample(hidden)), 0)
+        self._accept(run, *self._launch(run))
 
     def _drafts(self, sequences: list[Sequence]) -> list[list[int]] | None:
         """Only where a row's result cannot depend on the rows beside it, so that drafts change no token."""
@@ -105,15 +112,17 @@ class Decoder:
         if drafts or any(each.request.logits_processors for each in sequences):
             steps = 1  # the host chooses what comes next
         drafts = drafts or [[] for _ in sequences]
-        shape = StepShape(
+        captured = self._captured(self._shape(sequences, drafts))
+        captured.step.load(sequences, drafts)
+        return Run(sequences, drafts, captured, steps)
+
+    def _shape(self, sequences: list[Sequence], drafts: list[list[int]]) -> StepShape:
+        return StepShape(
             batch=self._queue.batch_size(len(sequences)),
             width=1 + len(drafts[0]),
             pages=power_of_two(max(len(each.pages) for each in sequences)),
             penalised=any(each.request.repetition_penalty != 1 for each in sequences),
         )
-        captured = self._captured(shape)
-        captured.step.load(sequences, drafts)
-        return Run(sequences, drafts, captured, steps)
 
     def _forget_old_storage(self) -> None:
         if any(each.step.layout.keys is not self._pages.pool.keys for each in self.steps.values()):
@@ -146,8 +155,10 @@ class Decoder:
         wants_logprobs = any(each.request.logprobs for each in run.sequences)
         return download(tokens), download(step.logprobs(tokens)) if wants_logprobs else None
 
-    def _accept(self, run: Run, tokens: list[int], logprobs: list[float] | None) -> None:
+    def _accept(self, run: Run, get_tokens: Download, get_logprobs: Download | None) -> None:
         """A drafted token counts if it is the one that was sampled, and then so does the row after it."""
+        tokens = get_tokens()
+        logprobs = get_logprobs() if get_logprobs else None
         for index, (sequence, draft) in enumerate(zip(run.sequences, run.drafts, strict=True)):
             for row, drafted in enumerate([*draft, None], index * (len(draft) + 1)):
                 if sequence.is_done:

@@ -29,8 +29,11 @@ class Engine:
         """Whatever modes the caller has turned on."""
         no_autocast = torch.autocast(self.pool.device.type, enabled=False)
         with self.queue.active(), torch.inference_mode(False), torch.no_grad(), no_autocast:
-            self._prefiller.step([job for job in jobs if job.unfed])
-            self.decoder.step([job for job in jobs if isinstance(job, Sequence) and not job.unfed])
+            if ended := self._prefiller.step([job for job in jobs if job.unfed]):
+                self.decoder.begin(list(ended), torch.stack(list(ended.values())))
+            ready = [job for job in jobs if isinstance(job, Sequence) and not job.unfed and not job.is_done]
+            # If they have all just had a token, their readers get it before the next is computed.
+            self.decoder.step([] if all(job in ended for job in ready) else ready)
 
     def release(self, job: Job) -> None:
         """Steps still queued may write after the job's cached tokens, but before any work of a next owner."""

@@ -1,4 +1,8 @@
-"""Feeds prompts to the model in chunks: all but the last token, which the first decode step takes."""
+"""Feeds prompts to the model in chunks.
+
+A prompt's last token rides along if the chunk has room, which saves reading the weights once more for the
+first new token. Otherwise it is left to a decode step, as always where those are queued ahead of the host.
+"""
 
 import numpy as np
 import torch
@@ -7,7 +11,7 @@ from torch import Tensor
 import fastlm
 from fastlm.generation.cache import page_table
 from fastlm.generation.queues import Queue
-from fastlm.generation.sequence import Job
+from fastlm.generation.sequence import Job, Sequence
 from fastlm.generation.shared_pages import SharedPages
 from fastlm.models import Transformer
 
@@ -16,6 +20,8 @@ SCORED_TOKENS = 128
 # Fewer common tokens are computed twice sooner than in a pass of their own.
 WORTH_WAITING = 16
 
+Ended = dict[Sequence, Tensor]  # the hidden state of each one's last token
+
 
 class Prefiller:
     def __init__(self, model: Transformer, pages: SharedPages, queue: Queue) -> None:
@@ -23,15 +29,17 @@ class Prefiller:
         self._pages = pages
         self._queue = queue
 
-    def step(self, jobs: list[Job]) -> None:
+    def step(self, jobs: list[Job]) -> Ended:
         """About one chunk's worth of passes, the oldest job first, so that decoding never waits for long."""
         spent = 0
+        ended: Ended = {}
         while jobs and spent < self._queue.prefill_tokens:
             if ready := [job for job in self._begin(jobs) if job.unfed]:
                 group, length = self._group(ready)
-                self._feed(group, length)
+                ended |= self._feed(group, length)
                 spent += len(group) * length
             jobs = [job for job in jobs if job.unfed]
+        return ended
 
     def _begin(self, jobs: list[Job]) -> list[Job]:
         """The jobs that have pages. One whose next tokens another is about to compute waits for those."""
@@ -54,29 +62,41 @@ class Prefiller:
     def _group(self, jobs: list[Job]) -> tuple[list[Job], int]:
         """The first job and others of a like length. Padding follows the tokens, in a job's own pages."""
         budget, first = self._queue.prefill_tokens, jobs[0]
-        longest = max(job.unfed for job in jobs if job.unfed <= 2 * first.unfed)
+        wanted = {job: self._wanted(job) for job in jobs}
+        longest = max(count for count in wanted.values() if count <= 2 * wanted[first])
         length = min(longest, budget, self._pages.room(first))
-        group = [job for job in jobs if length <= min(2 * job.unfed, self._pages.room(job))]
+        group = [job for job in jobs if length <= min(2 * wanted[job], self._pages.room(job))]
         group = group[: budget // length]
-        return group, min(length, max(job.unfed for job in group))
+        return group, min(length, max(wanted[job] for job in group))
 
-    def _feed(self, jobs: list[Job], length: int) -> None:
+    def _wanted(self, job: Job) -> int:
+        return job.unfed + (isinstance(job, Sequence) and not self._queue.run_ahead)
+
+    def _feed(self, jobs: list[Job], length: int) -> Ended:
         pool, upload = self._pages.pool, self._queue.upload
-        counts = [min(length, job.unfed) for job in jobs]
         ids = np.empty((len(jobs), length), np.int64)
-        for row, job, count in zip(ids, jobs, counts, strict=True):
-            row[:count] = job.tokens[job.cached : job.cached + count]
-            row[count:] = row[count - 1]  # an unused token might hold NaN, which masking does not stop
+        last_rows = {}
+        for index, job in enumerate(jobs):
+            fed = min(length, self._wanted(job))
+            ids[index, :fed] = job.tokens[job.cached : job.cached + fed]
+            ids[index, fed:] = ids[index, fed - 1]  # an unused token might hold NaN, which no mask stops
+            if isinstance(job, Sequence) and fed > job.unfed:
+                last_rows[job] = index * length + fed - 1
+        rows = upload(np.array(list(last_rows.values()), np.int64)) if last_rows else None
+        counts = [min(length, job.unfed) for job in jobs]
         ends = np.array([job.cached + length for job in jobs], np.int32)
         table = page_table([job.pages[: pool.pages_for(ends.max())] for job in jobs])
         layout = pool.layout(upload(table), upload(ends))
         if any(job.reusable < job.cached + count for job, count in zip(jobs, counts, strict=True)):
-            self._score(jobs, counts, self._model.cached_states(upload(ids), layout))
+            hidden = self._model.cached_states(upload(ids), layout)
+            self._score(jobs, counts, hidden)
+            last_states = None if rows is None else hidden[rows]
         else:
-            self._model.fill_cache(upload(ids), layout)
+            last_states = self._model.fill_cache(upload(ids), layout, rows)
         for job, count in zip(jobs, counts, strict=True):
             job.cached += count
             self._pages.publish(job)
+        return {} if last_states is None else dict(zip(last_rows, last_states, strict=True))
 
     def _score(self, jobs: list[Job], counts: list[int], hidden: Tensor) -> None:
         length = len(hidden) // len(jobs)

@@ -95,8 +95,11 @@ class DecodeStep:
 
     def run(self) -> Tensor:
         """int64 [rows]: the next tokens, -1 where the logits were not finite."""
-        model = self._model
-        logits = self._logits = model.head(model.hidden_states(self._tokens, self._positions, self.layout))
+        return self.sample(self._model.hidden_states(self._tokens, self._positions, self.layout))
+
+    def sample(self, hidden: Tensor) -> Tensor:
+        """The rest of `run`, from the newest tokens' hidden states."""
+        logits = self._logits = self._model.head(hidden)
         if self._factors is not None:
             self._factors.scatter_(1, self._tokens[:, None], self._penalty[:, None])
             logits = torch.where(logits < 0, logits * self._factors, logits / self._factors)

@@ -102,7 +102,10 @@ class Layer(nn.Module):
 
     def forward(self, hidden: Tensor, layout: Layout) -> Tensor:
         """[tokens, width] to the same."""
-        attended = self.attend(hidden, layout)
+        return self.finish(hidden, self.attend(hidden, layout))
+
+    def finish(self, hidden: Tensor, attended: Tensor) -> Tensor:
+        """All that follows attention. It treats each token alone."""
         if self.training and (dropout_p := self.config.residual_dropout):
             hidden = hidden + functional.dropout(self.output(attended), dropout_p)
             return hidden + functional.dropout(self.down(self.up(hidden)), dropout_p)

@@ -195,13 +195,14 @@ class Transformer(nn.Module):
         """`hidden_states` for ids [batch, length] that end at the layout's lengths."""
         return self.hidden_states(ids.flatten(), self._cached_positions(ids, layout), layout)
 
-    def fill_cache(self, ids: Tensor, layout: CachedLayout) -> None:
-        """`cached_states`, as far as the last layer's keys and values."""
+    def fill_cache(self, ids: Tensor, layout: CachedLayout, rows: Tensor | None) -> Tensor | None:
+        """Those rows of `cached_states`, if any. The others stop at the last layer's attention."""
         hidden = self._embed(ids.flatten(), self._cached_positions(ids, layout))
-        *layers, last = self.layers
+        *layers, last = typing.cast(list[Layer], self.layers)
         for layer in layers:
             hidden = layer(hidden, layout)
-        typing.cast(Layer, last).attend(hidden, layout)
+        attended = last.attend(hidden, layout)
+        return None if rows is None else last.finish(hidden[rows], attended[rows])
 
     def _embed(self, ids: Tensor, positions: Tensor | None) -> Tensor:
         table = self.head.operands()[0] if self.token_embedding is None else self.token_embedding

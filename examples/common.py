@@ -51,7 +51,7 @@ def positive(text: str) -> float:
 
 class _Help(argparse.RawDescriptionHelpFormatter):
     def _get_help_string(self, action: argparse.Action) -> str | None:
-        has_default = action.nargs != 0 and action.default not in (None, [])
+        has_default = action.nargs != 0 and action.default not in (None, [], argparse.SUPPRESS)
         return f"{action.help} (default: %(default)s)" if has_default else action.help
 
 

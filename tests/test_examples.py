@@ -88,6 +88,16 @@ def write_pairs(path, pairs):
     return path
 
 
+SCRIPTS = sorted(path.stem for path in EXAMPLES.glob("*.py") if "__main__" in path.read_text())
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_help(run, capsys, name):
+    with pytest.raises(SystemExit, match=r"^0$"):
+        run(name, "--help")
+    assert f"python examples/{name}.py" in capsys.readouterr().out
+
+
 ROWS = [("Good; very good, even", "yes"), ('A "bad"\nday', "no")]
 
 

@@ -8,6 +8,7 @@ import torch
 from torch.nn import functional
 
 from fastlm.backends import cpu
+from fastlm.ops.layout import contiguous
 from fastlm.options import (
     ACTIVATIONS,
     AttentionOptions,
@@ -16,6 +17,7 @@ from fastlm.options import (
     NormOptions,
     SamplingOptions,
 )
+from tests.support import watch_kernels
 
 HALVES = [torch.bfloat16, torch.float16]
 
@@ -245,3 +247,23 @@ def test_bad_sequence_starts_are_named(starts):
     options = AttentionOptions(1.0, query_starts=int32([0, 3, 6]), key_starts=int32(starts))
     with pytest.raises(ValueError, match=r"cu_seqlens_k\[\d\] is"):
         cpu.attention(q, q, q, torch.empty_like(q), None, options, None)
+
+
+@pytest.mark.parametrize(
+    ("shape", "order"),
+    [
+        ((301, 263), (1, 0)),
+        ((3, 12000), (1, 0)),
+        ((12000, 3), (1, 0)),
+        ((9, 4000), (1, 0)),
+        ((7, 70, 81), (2, 0, 1)),
+        ((3, 37, 5, 70), (0, 3, 2, 1)),
+    ],
+)
+def test_a_transposed_input_is_copied_bit_for_bit(isa, dtype, shape, order):
+    bits = torch.randint(256, (*shape[:-1], (shape[-1] + 1) * dtype.itemsize), dtype=torch.uint8)
+    x = bits.view(dtype)[..., 1:].permute(order)
+    with watch_kernels() as kernels:
+        copy = contiguous(x)
+    assert kernels == {"transposed_copy"}
+    assert torch.equal(copy.view(torch.uint8), x.contiguous().view(torch.uint8))

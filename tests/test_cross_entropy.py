@@ -8,7 +8,7 @@ from torch.nn import functional
 
 import fastlm
 from fastlm.validation.rows import check_cross_entropy, check_linear_cross_entropy
-from tests.support import assert_values, cases, not_cuda, only
+from tests.support import assert_values, cases, not_cuda, only, watch_kernels
 
 CHUNKS_OF_4 = types.SimpleNamespace(batch_chunk_size=4)
 
@@ -145,3 +145,24 @@ def test_bad_input(changes, error, message):
         fastlm.cross_entropy(torch.ones(2, 5), **arguments)
     with pytest.raises(error, match=message):
         fastlm.linear_cross_entropy(torch.ones(2, 3), torch.ones(5, 3), **arguments)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("ignore_index", [-100, 2])
+@pytest.mark.parametrize("rows", [4, 70])
+def test_a_small_call_keeps_the_rules_on_torchs_kernel(dtype, reduction, ignore_index, rows):
+    """Row 2 is ignored in half of the cases, and then holds NaN."""
+    logits, target = torch.randn(rows, 90).to(dtype), torch.arange(rows)
+    logits[target == ignore_index] = math.nan
+    options = {"reduction": reduction, "ignore_index": ignore_index, "label_smoothing": 0.1}
+
+    def results():
+        leaf = logits.clone().requires_grad_()
+        loss = fastlm.cross_entropy(leaf, target, **options)
+        return fastlm.cross_entropy(logits, target, **options), loss, torch.autograd.grad(loss.sum(), leaf)
+
+    with watch_kernels() as kernels:
+        actual = results()
+    assert ("cross_entropy" in kernels) == (reduction == "none" or ignore_index == 2)
+    with fastlm.backend("cpu"):
+        torch.testing.assert_close(actual, results())

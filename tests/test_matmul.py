@@ -29,13 +29,15 @@ def test_random_shapes(target, seed):
     rows, features, width = (draw.randint(1, draw.choice([9, 70, 1100])) for _ in range(3))
     options = {"bias": draw.random() < 0.5, "layout": draw.choice(LAYOUTS)}
     check_linear(target.random_trial(seed), rows, features, width, packed=False, **options)
-    assert target.calls == {"matmul": 3}
+    assert target.calls["matmul"] == 3
 
 
 @only("cpu")
-def test_half_precision_adds_into_float32(target, dtype):
+@pytest.mark.parametrize(("depth", "columns"), [(300, 45), (300, 5), (7, 45)])
+def test_half_precision_adds_into_float32(target, dtype, depth, columns):
     trial = target.trial(dtype)
-    a, b, total = trial.normal(300, 70).T, trial.normal(45, 300), trial.normal(70, 45, dtype=torch.float32)
+    a, b = trial.normal(depth, 70).T, trial.normal(columns, depth)
+    total = trial.normal(70, columns, dtype=torch.float32)
     exact, plain = total.double() + a.double() @ b.double().T, total + a.float() @ b.float().T
     add_matmul(total, a, b)
     assert_accurate(total, exact, plain)
@@ -65,3 +67,16 @@ def test_few_rows_on_a_transposed_weight_give_the_bits_of_many(target, dtype, ro
     trial = target.trial(dtype)
     x, weight, bias = trial.normal(40, features), trial.normal(features, outputs).T, trial.normal(outputs)
     assert torch.equal(fastlm.linear(x[:rows], weight, bias), fastlm.linear(x, weight, bias)[:rows])
+
+
+@only("cpu")
+@pytest.mark.parametrize("layout", ["contiguous", "transposed"])
+@pytest.mark.parametrize(
+    ("features", "outputs"), [(1, 24), (9, 17), (33, 1100), (128, 45), (50, 3), (300, 8), (9000, 20)]
+)
+def test_shallow_and_narrow_products(target, dtype, layout, features, outputs):
+    trial = target.trial(dtype)
+    check_linear(trial, 75, features, outputs, packed=False, bias=True, layout=layout)
+    x, weight, bias = trial.normal(75, features), trial.normal(outputs, features), trial.normal(outputs)
+    x = x.T.contiguous().T if layout == "transposed" else x
+    assert torch.equal(fastlm.linear(x[-2:], weight, bias), fastlm.linear(x, weight, bias)[-2:])

@@ -6,6 +6,7 @@ import inspect
 import itertools
 import math
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import fastlm
 from fastlm.nn import functional as ours
+from fastlm.ops import dispatch
 from fastlm.validation import assert_accurate
 from tests.support import watch_kernels
 
@@ -69,8 +71,9 @@ def compare_on_sample(function, original, sample, dtype):
         kwargs["dropout_p"] = 0.0
         # The samples reach 9, where a row's weights are one-hot and its true gradients are below rounding.
         args = tuple(x / 4 for x in args)
-    # Forced, because tiny products would otherwise go to torch.
-    with fastlm.backend("cpu") if function is ours.linear else contextlib.nullcontext():
+    # Samples this small would otherwise go to torch. Some of the others need the reference, so cannot be forced.
+    never_small = mock.patch.object(dispatch, "is_small", return_value=False)
+    with fastlm.backend("cpu") if function is ours.linear else never_small:
         actual = with_gradients(function, (args, kwargs), dtype)
     with explicit_attention():
         plain = with_gradients(original, (args, kwargs), dtype)
@@ -352,3 +355,12 @@ def test_a_layer_compiles_whole():
         out = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")(x, None, padding)
     assert "attention" in kernels
     torch.testing.assert_close(out, layer(x, None, padding))
+
+
+@pytest.mark.parametrize("name", ["softmax", "log_softmax", "cross_entropy"])
+@pytest.mark.parametrize(("rows", "ours_runs"), [(4, False), (400, True)])
+def test_only_a_small_call_is_left_to_torch(name, rows, ours_runs):
+    arguments = (torch.randn(rows, 100), torch.randint(100, (rows,)) if name == "cross_entropy" else -1)
+    with watch_kernels() as kernels:
+        torch.testing.assert_close(getattr(ours, name)(*arguments), getattr(theirs, name)(*arguments))
+    assert bool(kernels) == ours_runs

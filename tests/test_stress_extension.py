@@ -66,6 +66,7 @@ def valid_calls():
         for name, arguments in CALLS.items():
             run(name, copied(arguments), differentiates=True)
         fastlm.paged_attention(**copied(CALLS["paged_attention"]) | {"return_lse": True})
+        entries["transposed_copy"](weight.view(2, 1, 35, 40).mT, torch.empty(2, 1, 40, 35))
         fastlm.softmax(x.clone().requires_grad_(), 0).sum().backward()
         trained = pytree.tree_map_only(Tensor, Tensor.requires_grad_, copied(CALLS["add_layer_norm"]))
         sum(fastlm.add_layer_norm(**trained)).sum().backward()

@@ -39,7 +39,7 @@ void run(const GatedActivationCall& call, const Worker& worker) {
       const int64_t count = min(piece_width, width - column);
       if (!call.grad_out) {
         for_vectors(count, [=](int64_t start, auto extent) FASTLM_LAMBDA {
-          const Floats activated = activate(activation, load(gate + start, extent));
+          const Floats activated = activate<is_coarse<T>>(activation, load(gate + start, extent));
           store(out + start, up ? activated * load(up + start, extent) : activated, extent);
         });
         continue;
@@ -47,7 +47,7 @@ void run(const GatedActivationCall& call, const Worker& worker) {
       const T* grad_out = call.grad_out.at<const T>(row) + column;
       T* grad_up = up ? call.grad_up.at<T>(row) + column : nullptr;
       for_vectors(count, [=](int64_t start, auto extent) FASTLM_LAMBDA {
-        const Activated activated = activate_with_slope(activation, load(gate + start, extent));
+        const Activated activated = activate_with_slope<is_coarse<T>>(activation, load(gate + start, extent));
         const Floats grad = load(grad_out + start, extent);
         store(out + start, (up ? grad * load(up + start, extent) : grad) * activated.slope, extent);
         if (up) store(grad_up + start, grad * activated.value, extent);

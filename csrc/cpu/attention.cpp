@@ -169,7 +169,7 @@ class Attention {
                                        .result = latest_.sums + column,
                                        .result_stride = latest_.stride,
                                        .rows = tile.rows,
-                                       .depth = tile.keys.size()});
+                                       .depth = scorer_.present_keys(tile)});
     }
   }
 

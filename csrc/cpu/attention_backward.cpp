@@ -90,7 +90,9 @@ class Gradients {
     with_type(call_.q.dtype, [&]<class T>(T) {
       for (int64_t first = 0; first < task.rows.size(); first += tile_rows) start_tile<T>(first, for_bias);
     });
-    if (!for_bias) fill_zeros(query_sums_, most_rows_ * swapped_.value_width);
+    if (for_bias) return;
+    for (int64_t column = 0; column < swapped_.value_width; column += panel_width)
+      fill_zeros(query_sum(0, column), task.rows.size() * panel_width);
   }
 
   // Adds a block to the queries' gradient, and keeps what `add_to` needs. False if no row sees it.
@@ -107,7 +109,7 @@ class Gradients {
                                     .result = query_sum(tile.first, column),
                                     .result_stride = panel_width,
                                     .rows = tile.rows,
-                                    .depth = tile.keys.size(),
+                                    .depth = scorer_.present_keys(tile),
                                     .adds = true});
       }
     });
@@ -116,7 +118,8 @@ class Gradients {
 
   void add_to(const Multiplier<Stored>& multiply, const KeySums& sums) const {
     for (int key = 0; key < block_keys; key += panel_width) {
-      const Range rows = filled_[key / panel_width];
+      const Range filled = filled_[key / panel_width];
+      const Range rows = {filled.begin, min(filled.end, scorer_.task.rows.size())};
       if (rows.empty()) continue;
       const int64_t place = scorer_.block.first_key + key;
       query_columns_.add_product(multiply, rows, grad_panels_ + key * most_rows_, sums.of_keys(place));

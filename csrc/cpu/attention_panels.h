@@ -26,6 +26,7 @@ class BlockPanels {
   // Finds the rows of a block. Its panels are laid out when they are first asked for.
   void open(const Task& task, Block block, const KeySet& seen) {
     range_ = seen.panels();
+    present_ = min<int64_t>(range_.end, block.keys) - range_.begin;
     // With one tile of rows a panel is read once, and all take turns in one place, which stays in the cache.
     keeps_panels_ = task.rows.size() > tile_rows;
     laid_keys_ = 0;
@@ -110,7 +111,7 @@ class BlockPanels {
     const int64_t rows_ahead = bytes_ahead / (source.shape[3] * size_of(source.dtype));
     product.sources = rows + range_.begin;
     product.ahead = product.sources + max<int64_t>(16, min<int64_t>(128, rows_ahead));
-    product.count = range_.size();
+    product.count = round_up(present_, sources_a_step);
     product.size = source.shape[3];
   }
 
@@ -157,7 +158,8 @@ class BlockPanels {
   Stored* const value_panels_;
   float* const zeros_;
 
-  Range range_;  // the whole panels of the block that hold its seen keys
+  Range range_;      // the whole panels of the block that hold its seen keys
+  int64_t present_;  // the keys of that range, up to the sequence's end
   bool keeps_panels_;
   uint32_t laid_keys_;  // a bit for each panel
   int64_t laid_columns_;

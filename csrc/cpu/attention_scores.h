@@ -26,7 +26,7 @@ class Scorer {
 
  public:
   static constexpr int weight_stride = row_bytes / sizeof(Stored);
-  static constexpr bool coarse = std::is_same_v<Stored, BFloat16>;
+  static constexpr bool coarse = is_coarse<Stored>;
 
   Scorer(Arena& arena, const AttentionCall& call, int64_t most_rows)
       : panels(arena, call.k, call.v, call.options.page_table),
@@ -89,6 +89,11 @@ class Scorer {
     multiply_keys(multiply, tile);
     if (!is_plain(options_)) adjust(tile, slopes);
     hide(tile, visibility_.tile(tile.first).by_all);
+  }
+
+  // A tile's keys up to the sequence's end. Past that their weights are zero, and a product can stop.
+  FASTLM_INLINE int64_t present_keys(const Tile tile) const {
+    return min<int64_t>(tile.keys.end, block.keys) - tile.keys.begin;
   }
 
   // By a row's index in its tile, and then by a key's in the block.

@@ -80,6 +80,10 @@ struct GatedActivationCall {
   Tensor grad_out, grad_up;
 };
 
+struct TransposeCall {
+  Tensor x, out;
+};
+
 struct MatmulCall {
   Tensor a, b, bias, out;
   bool adds;
@@ -188,6 +192,7 @@ struct Kernels {
   const Kernel<SamplingCall>& sampling;
   const Kernel<RotaryCall>& rotary;
   const Kernel<GatedActivationCall>& gated_activation;
+  const Kernel<TransposeCall>& transposed_copy;
   const Kernel<MatmulCall>& matmul;
   const Kernel<PackCall>& pack_weight;
   const Kernel<CodeCall>& code_weight;

@@ -121,6 +121,14 @@ inline void check_cross_entropy(const CrossEntropyCall& call) {
   check_writable(call.stats, call.grad_logits);
 }
 
+inline void check_transposed_copy(const TransposeCall& call) {
+  const Tensor& x = call.x;
+  require(x.is_floating() && x.ndim == 4 && !std::ranges::count(x.shape, 0),
+          "x must be floating, 4-D and not empty");
+  require(is_like(call.out, x), "out must be like x, with contiguous rows");
+  check_writable(call.out);
+}
+
 inline void check_matmul(const MatmulCall& call) {
   const auto [rows, columns] = std::pair(call.a.shape[0], call.b.shape[0]);
   for (const Tensor* side : {&call.a, &call.b}) {

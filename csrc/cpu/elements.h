@@ -13,6 +13,10 @@ struct Float16 {
   uint16_t bits;
 };
 
+// Whether results of this type can do with the coarse functions of functions.h.
+template <class T>
+inline constexpr bool is_coarse = std::is_same_v<T, BFloat16>;
+
 // Calls body(T()) with the element type of a floating dtype.
 template <class Body>
 FASTLM_INLINE void with_type(DType dtype, Body body) {
@@ -210,6 +214,10 @@ FASTLM_INLINE void for_vectors(int64_t count, Body body) {
 // Folds the vectors term(start, extent) into one, in four chains so that no step waits for the last.
 template <class Term, class Combine>
 FASTLM_INLINE Floats fold_vectors(Range range, Floats identity, Term term, Combine combine) {
+  if (range.size() <= lanes) {
+    const Part part = {int(range.size())};
+    return combine(fill_rest(term(range.begin, part), part, identity[0]), identity);
+  }
   Floats chains[4] = {identity, identity, identity, identity};
   int64_t start = range.begin;
   for (; start + 4 * lanes <= range.end; start += 4 * lanes) {
@@ -229,6 +237,11 @@ template <class Term>
 FASTLM_INLINE Floats row_max(int64_t count, Term term) {
   const auto larger = [](Floats a, Floats b) FASTLM_LAMBDA { return max(a, b); };
   return max_across(fold_vectors({0, count}, splat(-infinity), term, larger));
+}
+
+template <class T>
+FASTLM_INLINE Floats largest_of(const T* x, int64_t width) {
+  return row_max(width, [=](int64_t start, auto extent) FASTLM_LAMBDA { return load(x + start, extent); });
 }
 
 // Runs of this length are summed in float32 and their sums in float64, so error does not grow with the width.

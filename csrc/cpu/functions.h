@@ -82,11 +82,15 @@ FASTLM_INLINE Floats tanh(Floats x) {
 }
 
 // The standard normal distribution function. Its tail is exp(-x * x / 2) times a smooth function of t.
+// `coarse` is as in exp2, here and below.
+template <bool coarse>
 FASTLM_INLINE Floats normal_cdf(Floats x) {
   const Floats t = 4.0f / (4.0f + abs(x));
-  const Floats smooth = polynomial(t, 0.0997974798f, 0.0985168442f, 0.103746705f, 0.0329277925f, 0.201758638f,
-                                   -0.205783933f, 0.29612267f, -0.152809873f, 0.0257236324f);
-  const Floats tail = t * smooth * exp2(x * x * float(-log2_e / 2));
+  const Floats smooth =
+      coarse ? polynomial(t, 0.101265796f, 0.0811840064f, 0.178525999f, -0.101695209f, 0.240694242f)
+             : polynomial(t, 0.0997974798f, 0.0985168442f, 0.103746705f, 0.0329277925f, 0.201758638f,
+                          -0.205783933f, 0.29612267f, -0.152809873f, 0.0257236324f);
+  const Floats tail = t * smooth * exp2<coarse>(x * x * float(-log2_e / 2));
   return x < 0 ? tail : 1.0f - tail;
 }
 
@@ -100,13 +104,14 @@ FASTLM_INLINE Floats inverse_sigmoid(Activation activation, Floats x) {
   return 1.0f + exp2(x * polynomial(x * x, float(-log2_e * gelu_linear), float(-log2_e * gelu_cubic)));
 }
 
+template <bool coarse>
 FASTLM_INLINE Floats activate(Activation activation, Floats x) {
   switch (activation) {
     case Activation::silu:
     case Activation::gelu_tanh:
       return x / inverse_sigmoid(activation, x);
     case Activation::gelu:
-      return x * normal_cdf(x);
+      return x * normal_cdf<coarse>(x);
     case Activation::relu:
       return max(Floats{}, x);
     default:
@@ -118,6 +123,7 @@ struct Activated {
   Floats value, slope;
 };
 
+template <bool coarse>
 FASTLM_INLINE Activated activate_with_slope(Activation activation, Floats x) {
   switch (activation) {
     case Activation::silu:
@@ -130,11 +136,11 @@ FASTLM_INLINE Activated activate_with_slope(Activation activation, Floats x) {
     }
     case Activation::gelu: {
       constexpr float normal_peak = 0.3989422804014327;
-      const Floats share = normal_cdf(x);
-      return {x * share, fma(x * normal_peak, exp2(x * x * float(-log2_e / 2)), share)};
+      const Floats share = normal_cdf<coarse>(x);
+      return {x * share, fma(x * normal_peak, exp2<coarse>(x * x * float(-log2_e / 2)), share)};
     }
     case Activation::relu:
-      return {activate(activation, x), x <= 0 ? Floats{} : splat(1)};
+      return {activate<coarse>(activation, x), x <= 0 ? Floats{} : splat(1)};
     default:
       return {x, splat(1)};
   }

@@ -15,6 +15,7 @@ extern const Kernel<CrossEntropyCall> cross_entropy;
 extern const Kernel<SamplingCall> sampling;
 extern const Kernel<RotaryCall> rotary;
 extern const Kernel<GatedActivationCall> gated_activation;
+extern const Kernel<TransposeCall> transposed_copy;
 extern const Kernel<MatmulCall> matmul;
 extern const Kernel<PackCall> pack_weight;
 extern const Kernel<CodeCall> code_weight;
@@ -22,8 +23,9 @@ extern const Kernel<PackedRowsCall> packed_rows;
 extern const Kernel<LinearCall> packed_linear;
 
 extern constinit const Kernels kernels = {
-    attention,        attention_backward, cache_append,  norm,        norm_backward, softmax,
-    softmax_backward, softmax_columns,    cross_entropy, sampling,    rotary,        gated_activation,
-    matmul,           pack_weight,        code_weight,   packed_rows, packed_linear};
+    attention,   attention_backward, cache_append,    norm,          norm_backward,
+    softmax,     softmax_backward,   softmax_columns, cross_entropy, sampling,
+    rotary,      gated_activation,   transposed_copy, matmul,        pack_weight,
+    code_weight, packed_rows,        packed_linear};
 
 }  // namespace fastlm::cpu::FASTLM_ISA

@@ -76,7 +76,7 @@ void finish(const LinearCall& call, const float* sums, Range rows, int64_t panel
     const Floats up_shift = bias && gated ? load(bias + width + column, extent) : Floats{};
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       const float* sum = sums + (row - rows.begin) * panel_width + start;
-      Floats y = activate(activation, load(sum) + shift);
+      Floats y = activate<is_coarse<T>>(activation, load(sum) + shift);
       if (gated) y *= load(sum + panel_width / 2) + up_shift;
       if (residual) y += load(residual + row * residual_stride + column, extent);
       store(out + row * out_stride + column, y, extent);
@@ -104,13 +104,15 @@ void multiply_slab(const LinearCall& call, const Worker& worker, const Left* lef
   const int64_t tiles = divide_up(rows.size(), tile_rows);
   const int64_t panel_bytes = weight.panel_bytes();
   const Multiplier<Left> multiply(rows.size());
+  // Prefetches cost the vector units' loop a twentieth of its speed, so a panel's first tiles do them all.
+  const int64_t fetching_rows = uses_amx<Left> ? rows.size() : min<int64_t>(rows.size(), 4 * tile_rows);
   for_shares(worker, weight.panel_count() * tiles, [&](Range pairs, auto may_begin) {
     const Range panels = {pairs.begin / tiles, divide_up(pairs.end, tiles)};
     Prefetch prefetch({.start = reinterpret_cast<uintptr_t>(all_panels + panels.begin * panel_bytes),
                        .panels = panels.size(),
                        .panel_bytes = panel_bytes,
                        .row_bytes = weight.coding.is_used ? panel_row_bytes * 3 / 4 : panel_row_bytes,
-                       .passes = multiply.passes(rows.size())});
+                       .passes = multiply.passes(fetching_rows)});
     for (int64_t pair = pairs.begin; pair < pairs.end && may_begin(); ++pair) {
       const int64_t panel = pair / tiles;
       const int64_t first = pair % tiles * tile_rows;
@@ -132,7 +134,7 @@ void multiply_slab(const LinearCall& call, const Worker& worker, const Left* lef
         product.decoder = &decoder;
         multiply(product, &prefetch);
       } else {
-        multiply(product, &prefetch);
+        multiply(product, first < fetching_rows ? &prefetch : nullptr);
       }
       finish<T>(call, scratch.sums, tile, panel);
     }

@@ -2,7 +2,9 @@
 //
 // A thread owns a slab of a's rows and a run of b's panels. As much of the slab's depth as fits stays in the
 // second-level cache, and each piece of a panel in the first while the slab passes over it. A few rows are
-// bound by reading b, and many by arithmetic.
+// bound by reading b, and many by arithmetic. A b of few rows would leave its one panel mostly empty, so it
+// changes places with a, and the results are turned back as they are written.
+#include "cpu/product_shallow.h"
 #include "cpu/squares.h"
 
 namespace fastlm::cpu::FASTLM_ISA {
@@ -15,6 +17,18 @@ constexpr int64_t group_panels = 8;
 constexpr int64_t widest_line = most_panels * panel_width;
 static_assert(widest_line >= most_rows);
 constexpr int64_t slab_bytes = 512 << 10;
+constexpr int64_t few_columns = 20;
+constexpr int64_t shallow_depth = 128;  // most_panels of it fit the second-level cache
+
+struct Sides : MatmulCall {
+  bool are_swapped;  // then `out` and `bias` are still the caller's
+
+  explicit Sides(const MatmulCall& call) : MatmulCall(call) {
+    const int64_t columns = b.shape[0];
+    are_swapped = columns <= few_columns && columns < a.shape[0] && b.shape[1] > 4 * columns;
+    if (are_swapped) a = call.b, b = call.a;
+  }
+};
 
 bool lies_by_rows(const Tensor& matrix) {
   return matrix.shape[1] == 1 || matrix.stride[1] == 1;
@@ -28,10 +42,9 @@ int64_t even_part(int64_t count, int64_t most, int64_t step) {
 template <class T>
 class Matmul {
   using Stored = Operand<T>;
-  static constexpr int64_t piece_size = run_depth * panel_width;
 
  public:
-  Matmul(Arena& arena, const MatmulCall& call)
+  Matmul(Arena& arena, const Sides& call)
       : slab_rows(even_part(call.a.shape[0], most_rows, tile_rows)),
         call_(call),
         depth_(call.a.shape[1]),
@@ -39,16 +52,22 @@ class Matmul {
                    slab_bytes / slab_rows / int64_t{sizeof(Stored)} / run_depth * run_depth)),
         stride_(spread_stride<Stored>(chunk_)),
         left_(arena.take<Stored>(slab_rows * stride_)),
-        group_(lies_by_rows(call.b)                   ? 1
+        is_shallow_(depth_ <= shallow_depth && !uses_amx<Stored> && !call.are_swapped &&
+                    !multiplies_in_place(call.a.shape[0])),
+        piece_size_((is_shallow_ ? chunk_ : run_depth) * panel_width),
+        group_(is_shallow_                            ? most_panels
+               : lies_by_rows(call.b)                 ? 1
                : multiplies_in_place(call.a.shape[0]) ? most_panels
                                                       : group_panels),
-        pieces_(arena.take<Stored>(group_ * piece_size)),
-        sums_(arena.take<float>(slab_rows * panel_width * (chunk_ < depth_ ? most_panels : group_))),
+        pieces_(arena.take<Stored>(group_ * piece_size_)),
+        sums_(arena.take<float>(
+            is_shallow_ ? 0 : slab_rows * panel_width * (chunk_ < depth_ ? most_panels : group_))),
         zeros_(arena.take<float>(widest_line)) {
     if (zeros_) fill_zeros(zeros_, widest_line);
   }
 
   void multiply(Range rows, Range panels) {
+    if (is_shallow_) return multiply_shallow(rows, {panels.begin * panel_width, panels.end * panel_width});
     const Multiplier<Stored> multiply(rows.size());
     for (int64_t start = 0; start < depth_; start += chunk_) {
       const Range depths = {start, min(start + chunk_, depth_)};
@@ -74,7 +93,7 @@ class Matmul {
     const Tensor& a = call_.a;
     if (lies_by_rows(a)) {
       for (int64_t row = rows.begin; row < rows.end; ++row) {
-        if (row + 4 < rows.end)
+        if (!is_shallow_ && row + 4 < rows.end)
           prefetch_bytes(a.at<const T>(row + 4, depths.begin), depths.size() * sizeof(T));
         lay_row<Stored>(left_ + (row - rows.begin) * stride_, a.at<const T>(row, depths.begin),
                         depths.size());
@@ -105,17 +124,50 @@ class Matmul {
 
   void lay_pieces(Range columns, Range run) {
     const void* sources[square_side];
-    if (lies_by_rows(call_.b)) point_at_rows(sources, square_side, columns.begin, 0);
+    if (lies_by_rows(call_.b)) {
+      for (int64_t start = 0; start < columns.size(); start += panel_width) {
+        Stored* piece = pieces_ + start / panel_width * piece_size_;
+        point_at_rows(sources, square_side, columns.begin + start, 0);
+        for (int64_t depth = run.begin; depth < run.end; depth += square_side)
+          lay_square<RowsAre::columns, T>({sources, depth, depth_},
+                                          piece + (depth - run.begin) * panel_width);
+      }
+      return;
+    }
     for (int64_t depth = run.begin; depth < run.end; depth += square_side) {
       Stored* step = pieces_ + (depth - run.begin) * panel_width;
-      if (lies_by_rows(call_.b)) {
-        lay_square<RowsAre::columns, T>({sources, depth, depth_}, step);
-        continue;
-      }
       point_at_depths(sources, call_.b, columns.begin, depth);
-      for (int64_t start = 0; start < columns.size(); start += panel_width, step += piece_size)
+      for (int64_t start = 0; start < columns.size(); start += panel_width, step += piece_size_)
         lay_square<RowsAre::depths, T>({sources, start, call_.b.shape[0] - columns.begin}, step);
     }
+  }
+
+  void multiply_shallow(Range rows, Range columns) {
+    if (laid_row_ != rows.begin) lay_slab(rows, {0, depth_});
+    if (laid_column_ != columns.begin) lay_pieces(columns, {0, depth_});
+    laid_row_ = rows.begin;
+    laid_column_ = columns.begin;
+    with_output([&]<class Out>(Out) {
+      const ShallowProduct<Stored, T, Out> product = {
+          .left = left_,
+          .left_stride = stride_,
+          .panels = pieces_,
+          .panel_size = piece_size_,
+          .bias = call_.bias ? call_.bias.template at<const T>(columns.begin) : nullptr,
+          .out = call_.out.template at<Out>(rows.begin, columns.begin),
+          .out_stride = call_.out.stride[0],
+          .rows = rows.size(),
+          .columns = min(columns.end, call_.b.shape[0]) - columns.begin,
+          .depth = depth_,
+          .adds = call_.adds};
+      product.run();
+    });
+  }
+
+  // Calls body(Out()).
+  template <class Body>
+  FASTLM_INLINE void with_output(Body body) const {
+    call_.out.dtype == DType::float32 ? body(float()) : body(T());
   }
 
   // One of `parts` equal parts of a group's pieces.
@@ -184,7 +236,7 @@ class Matmul {
         if (run.end == depth_) prefetch_results(tile, column);
         multiply(Product<Stored, Stored>{.left = left_ + first * stride_ + run.begin - depths.begin,
                                          .left_stride = stride_,
-                                         .panel = pieces_ + panel * piece_size,
+                                         .panel = pieces_ + panel * piece_size_,
                                          .result = result,
                                          .result_stride = panel_width,
                                          .rows = int(tile.size()),
@@ -197,6 +249,7 @@ class Matmul {
   }
 
   FASTLM_INLINE void prefetch_results(Range rows, int64_t column) const {
+    if (call_.are_swapped) return;  // the results then lie in one run
     const int bytes = size_of(call_.out.dtype);
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       prefetch_bytes(static_cast<char*>(call_.out.data) + (row * call_.out.stride[0] + column) * bytes,
@@ -205,8 +258,17 @@ class Matmul {
   }
 
   void finish(Range rows, int64_t column, const float* sums) const {
-    call_.out.dtype == DType::float32 ? finish_as<float>(rows, column, sums)
-                                      : finish_as<T>(rows, column, sums);
+    alignas(cache_line) float turned[square_size];
+    if (call_.are_swapped) {
+      const void* sources[square_side];
+      for (int row = 0; row < square_side; ++row)
+        sources[row] = sums + min<int64_t>(row, rows.size() - 1) * panel_width;
+      lay_square<RowsAre::columns, float>({sources, 0, panel_width}, turned);
+      rows = {column, min(column + panel_width, call_.b.shape[0])};
+      column = 0;
+      sums = turned;
+    }
+    with_output([&]<class Out>(Out) { finish_as<Out>(rows, column, sums); });
   }
 
   template <class Out>
@@ -226,25 +288,29 @@ class Matmul {
     });
   }
 
-  const MatmulCall& call_;
+  const Sides& call_;
   const int64_t depth_;
   const int64_t chunk_;  // the depth of a slab
   const int64_t stride_;
   Stored* const left_;
-  const int64_t group_;
+  const bool is_shallow_;
+  const int64_t piece_size_, group_;
   Stored* const pieces_;
   float *const sums_, *const zeros_;
-  int64_t laid_row_ = -1;
+  int64_t laid_row_ = -1, laid_column_ = -1;
 };
 
-Plan plan(const MatmulCall& call, int) {
+Plan plan(const MatmulCall& given, int) {
+  const Sides call(given);
   const double elements = double(call.b.shape[0]) * call.b.shape[1];
   Plan result = {elements * (size_of(call.b.dtype) / 8.0 + call.a.shape[0] / product_rate(call.a.dtype))};
+  result.cycles += 2.0 * call.a.shape[0] * (5 + divide_up(call.b.shape[0], lanes));
   with_type(call.a.dtype, [&]<class T>(T) { result.own_bytes = scratch_bytes<Matmul<T>>(call); });
   return result;
 }
 
-void run(const MatmulCall& call, const Worker& worker) {
+void run(const MatmulCall& given, const Worker& worker) {
+  const Sides call(given);
   with_type(call.a.dtype, [&]<class T>(T) {
     Arena arena(worker.own);
     Matmul<T> matmul(arena, call);

@@ -165,6 +165,12 @@ void gated_activation_backward(const Rows& gate, const Rows& up, const Rows& gra
   launch(kernels().gated_activation, call);
 }
 
+void transposed_copy(const Tensor& x, const Tensor& out) {
+  check_transposed_copy({x, out});
+  advise_huge_pages(out);
+  launch(kernels().transposed_copy, {x, out});
+}
+
 void matmul(const Tensor& a, const Tensor& b, const Tensor& bias, const Tensor& out, bool adds) {
   const MatmulCall call = {a, b, bias, out, adds};
   check_matmul(call);
@@ -216,6 +222,7 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("rotary", rotary);
   module.def("gated_activation", gated_activation);
   module.def("gated_activation_backward", gated_activation_backward);
+  module.def("transposed_copy", transposed_copy);
   module.def("matmul", matmul);
   module.def("pack_weight", [](const Tensor& weight, bool gated, const py::function& allocate) {
     return pack_weight(kernels(), weight, gated, allocate);

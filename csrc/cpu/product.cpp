@@ -79,9 +79,6 @@ void multiply_in_registers(const Product<Left, Right>& product, Prefetch* prefet
   }
 }
 
-template <class Left>
-constexpr bool uses_amx = has_amx && !std::is_same_v<Left, float>;
-
 }  // namespace
 
 template <class Left>

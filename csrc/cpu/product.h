@@ -25,6 +25,9 @@ inline constexpr bool has_amx = false;
 template <class T>
 using Operand = std::conditional_t<multiplies_bfloat16 && std::is_same_v<T, BFloat16>, BFloat16, float>;
 
+template <class Left>
+inline constexpr bool uses_amx = has_amx && !std::is_same_v<Left, float>;
+
 // The most rows of one product. Its left side and its result must have room for this many.
 inline constexpr int tile_rows = 32;
 
@@ -98,6 +101,17 @@ inline void split_step(const float* from, Triple* to) {
 // Lays out a row of the left side, with its padding, for panels of Right.
 template <class Right, class Left, class T>
 FASTLM_INLINE void lay_row(Left* to, const T* from, int64_t depth) {
+  if constexpr (std::is_same_v<Left, T>) {
+    constexpr int step = sizeof(Words) / sizeof(T);
+    int64_t start = 0;
+    for (; start + step <= depth; start += step) store_bytes(to + start, load_bytes<Words>(from + start));
+    for (; start < round_up(depth, depth_step); start += step) {
+      store_bytes(to + start, start < depth
+                                  ? load_first_bytes<Words>(from + start, (depth - start) * sizeof(T))
+                                  : Words{});
+    }
+    return;
+  }
   const auto put = [=](int64_t start, Floats first, Floats second) FASTLM_LAMBDA {
     if constexpr (std::is_same_v<Left, Triple> && std::is_same_v<Right, BFloat16>) {
       // These panels pair neighbouring depths.
@@ -153,6 +167,8 @@ inline bool multiplies_in_place(int64_t rows) {
   return !has_amx && rows <= patch_rows;
 }
 
+inline constexpr int sources_a_step = 16;
+
 // A product whose right side is `count` rows of `size` elements, wherever they lie.
 template <class Left>
 struct ProductInPlace {
@@ -160,7 +176,7 @@ struct ProductInPlace {
   int64_t left_stride;
   const void* const* sources;
   const void* const* ahead;  // as many rows, which are prefetched meanwhile
-  int64_t count;             // a multiple of panel_width
+  int64_t count;             // a multiple of sources_a_step
   int64_t size;
   float* result;
   int64_t result_stride;

@@ -76,9 +76,8 @@ void transposed_patches(const ProductInPlace<Left> product) {
 template <int rows, class T, class Left>
 void straight_patches(const ProductInPlace<Left> product) {
   constexpr int vectors = patch_vectors(rows);
-  constexpr int stretch = 16;
   Cursor cursor(product.ahead, product.size * sizeof(T));
-  for (int64_t first = 0; first < product.count; first += stretch) {
+  for (int64_t first = 0; first < product.count; first += sources_a_step) {
     for (int64_t column = 0; column < round_up(product.size, panel_width); column += vectors * lanes) {
       Floats sums[rows][vectors];
       const auto for_sums = [&](auto visit) FASTLM_LAMBDA {
@@ -90,7 +89,7 @@ void straight_patches(const ProductInPlace<Left> product) {
       };
       for_sums([=](Floats& sum, float* place) FASTLM_LAMBDA { sum = first ? load(place) : Floats{}; });
 #pragma GCC unroll 1
-      for (int64_t depth = first; depth < first + stretch; depth += 2) {
+      for (int64_t depth = first; depth < first + sources_a_step; depth += 2) {
         Words pairs[vectors][2];
         const Left* left = product.left + depth;
 #pragma GCC unroll 8

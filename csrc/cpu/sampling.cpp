@@ -9,6 +9,8 @@ namespace {
 
 // The draw weighs runs of this many tokens, and then walks through one.
 constexpr int64_t run_length = 256;
+// Taking a task costs as much as a narrow row, so one has at least this many logits.
+constexpr int64_t task_logits = 256;
 
 // The first item whose cumulative mass exceeds `target`, which is reduced by the mass before that item. If
 // rounding leaves none, the last item that has mass.
@@ -195,7 +197,11 @@ void run(const SamplingCall& call, const Worker& worker) {
   const FlushSubnormals flush;
   Arena arena(worker.own);
   Sampler sampler(arena, call);
-  for_tasks(worker, call.logits.shape[0], [&](int64_t index) { sampler.sample(index); });
+  const int64_t rows = call.logits.shape[0];
+  const int64_t step = divide_up(task_logits, call.logits.shape[1]);
+  for_tasks(worker, divide_up(rows, step), [&](int64_t task) {
+    for (int64_t index = task * step; index < min((task + 1) * step, rows); ++index) sampler.sample(index);
+  });
 }
 
 }  // namespace

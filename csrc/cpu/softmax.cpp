@@ -1,22 +1,33 @@
 // softmax(x / temperature), its logarithm, and their gradients. A thread owns a run of rows. Forward, it
 // makes three passes over each: the maximum, the exponentials, the result. Bound by the exponentials until
 // the rows outgrow the cache.
-#include "cpu/elements.h"
-#include "cpu/functions.h"
+#include "cpu/log_sums.h"
 
 namespace fastlm::cpu::FASTLM_ISA {
 namespace {
 
+// What a temperature does to a row. Its divisions would cost as much as a narrow row, so rows share them.
+struct Cooling : Reciprocal {
+  double temperature;
+  float factor;
+
+  explicit Cooling(double temperature)
+      : Reciprocal(temperature), temperature(temperature), factor(exp2_factor(temperature)) {}
+
+  FASTLM_INLINE const Cooling& at(double wanted) {
+    return wanted == temperature ? *this : *this = Cooling(wanted);
+  }
+};
+
 template <class T>
-void softmax_row(const T* x, const T* next, T* out, int64_t width, Floats largest, double temperature,
+void softmax_row(const T* x, const T* next, T* out, int64_t width, Floats largest, float factor,
                  float* scratch) {
-  constexpr bool coarse = std::is_same_v<T, BFloat16>;
   float* weights = std::is_same_v<T, float> ? reinterpret_cast<float*>(out) : scratch;
-  const float factor = exp2_factor(temperature);
   const float scale = 1 / row_sum(width, [=](int64_t start, auto extent) FASTLM_LAMBDA {
                         prefetch(next + start);
                         prefetch(out + start);
-                        const Floats weight = exp2<coarse>((load(x + start, extent) - largest) * factor);
+                        const Floats weight =
+                            exp2<is_coarse<T>>((load(x + start, extent) - largest) * factor);
                         store(weights + start, weight, extent);
                         return weight;
                       });
@@ -26,19 +37,22 @@ void softmax_row(const T* x, const T* next, T* out, int64_t width, Floats larges
 }
 
 template <class T>
-void log_softmax_row(const T* x, const T* next, T* out, int64_t width, Floats largest, double temperature) {
-  const float factor = exp2_factor(temperature);
-  const float log_total = __builtin_log(row_sum(width, [=](int64_t start, auto extent) FASTLM_LAMBDA {
-    prefetch(next + start);
-    prefetch(out + start);
-    return exp2((load(x + start, extent) - largest) * factor);
-  }));
-  const Reciprocal cooling(temperature);
-  for_vectors(width, [=](int64_t start, auto extent) FASTLM_LAMBDA {
-    store(out + start,
-          fma((load(x + start, extent) - largest) * cooling.first, splat(cooling.second), splat(-log_total)),
-          extent);
-  });
+void log_softmax_rows(const SoftmaxCall& call, Range rows, Cooling& cooling) {
+  const int64_t width = call.x.shape[1];
+  LogSums sums;
+  sums.measure<T>(call.x, call.out, rows,
+                  [&](int64_t row) FASTLM_LAMBDA { return cooling.at(call.temperature[row]).factor; });
+  for (int64_t row = rows.begin; row < rows.end; ++row) {
+    const T* x = call.x.at<const T>(row);
+    T* out = call.out.at<T>(row);
+    const Reciprocal scale = cooling.at(call.temperature[row]);
+    const float largest = sums.peaks[row - rows.begin];
+    const Floats shift = splat(-sums.logarithms[row - rows.begin]);
+    for_vectors(width, [=](int64_t start, auto extent) FASTLM_LAMBDA {
+      store(out + start, fma((load(x + start, extent) - largest) * scale.first, splat(scale.second), shift),
+            extent);
+    });
+  }
 }
 
 Plan plan(const SoftmaxCall& call, int) {
@@ -51,24 +65,20 @@ void run(const SoftmaxCall& call, const Worker& worker) {
   const FlushSubnormals flush;
   const int64_t width = call.x.shape[1];
   const Range rows = share(worker, call.x.shape[0]);
+  Cooling cooling(1);
   with_type(call.x.dtype, [&]<class T>(T) {
+    if (call.log)
+      return for_row_runs(rows, width, [&](Range run) { log_softmax_rows<T>(call, run, cooling); });
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       const T* x = call.x.at<const T>(row);
-      T* out = call.out.at<T>(row);
-      const Floats largest =
-          row_max(width, [=](int64_t start, auto extent) FASTLM_LAMBDA { return load(x + start, extent); });
-      if (call.log) {
-        log_softmax_row(x, next_row<T>(call.x, row), out, width, largest, call.temperature[row]);
-      } else {
-        softmax_row(x, next_row<T>(call.x, row), out, width, largest, call.temperature[row],
-                    static_cast<float*>(worker.own));
-      }
+      softmax_row(x, next_row<T>(call.x, row), call.out.at<T>(row), width, largest_of(x, width),
+                  cooling.at(call.temperature[row]).factor, static_cast<float*>(worker.own));
     }
   });
 }
 
 template <bool log, class T>
-void differentiate_row(const SoftmaxBackwardCall& call, int64_t row) {
+void differentiate_row(const SoftmaxBackwardCall& call, int64_t row, const Reciprocal cooling) {
   const int64_t width = call.out.shape[1];
   const T* out = call.out.at<const T>(row);
   const T* grad_out = call.grad_out.at<const T>(row);
@@ -78,7 +88,6 @@ void differentiate_row(const SoftmaxBackwardCall& call, int64_t row) {
     const Floats grad = load(grad_out + start, extent);
     return log ? grad : grad * load(out + start, extent);
   });
-  const Reciprocal cooling(call.temperature[row]);
   const T* next = next_row<T>(call.grad_out, row);
   for_vectors(width, [=](int64_t start, auto extent) FASTLM_LAMBDA {
     prefetch(next + start);
@@ -96,9 +105,11 @@ Plan plan(const SoftmaxBackwardCall& call, int) {
 void run(const SoftmaxBackwardCall& call, const Worker& worker) {
   const FlushSubnormals flush;
   const Range rows = share(worker, call.out.shape[0]);
+  Cooling cooling(1);
   with_type(call.out.dtype, [&]<class T>(T) {
     const auto differentiate = call.log ? differentiate_row<true, T> : differentiate_row<false, T>;
-    for (int64_t row = rows.begin; row < rows.end; ++row) differentiate(call, row);
+    for (int64_t row = rows.begin; row < rows.end; ++row)
+      differentiate(call, row, cooling.at(call.temperature[row]));
   });
 }
 

@@ -24,7 +24,6 @@ class Strip {
         out_(call.out.at<T>()) {}
 
   void forward() const {
-    constexpr bool coarse = std::is_same_v<T, BFloat16>;
     Floats largest[widest_strip / lanes], totals[widest_strip / lanes];
     for (int vector = 0; vector * lanes < width_; ++vector) largest[vector] = splat(-__builtin_inff());
     walk({0, length_}, [&](int vector, int64_t place, auto extent) FASTLM_LAMBDA {
@@ -38,7 +37,7 @@ class Strip {
     if (!call_.log) {
       for (int vector = 0; vector * lanes < width_; ++vector) totals[vector] = 1.0f / totals[vector];
       return walk({0, length_}, [&](int vector, int64_t place, auto extent) FASTLM_LAMBDA {
-        store(out_ + place, exp2<coarse>(gap(vector, place, extent) * factor) * totals[vector], extent);
+        store(out_ + place, exp2<is_coarse<T>>(gap(vector, place, extent) * factor) * totals[vector], extent);
       });
     }
     for (int vector = 0; vector * lanes < width_; ++vector) totals[vector] = -logarithm(totals[vector]);

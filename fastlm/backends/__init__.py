@@ -18,9 +18,9 @@ KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 # By device type, the back ends to try in turn. What none of them serves goes to the reference.
 PREFERENCE: dict[str, tuple[str, ...]] = {"cpu": ("cpu",), "cuda": ("cuda", "triton")}
 
-# Kernels that only fuse other operations, or stand in for torch's own product. Where one is absent or
+# Kernels that only fuse other operations, or stand in for one of torch's own. Where one is absent or
 # declines, the operation runs the parts, so that is no error even under a forced back end.
-OPTIONAL = ("append_and_attend", "linear", "matmul")
+OPTIONAL = ("append_and_attend", "linear", "matmul", "transposed_copy")
 
 _forced: ContextVar[str | None] = ContextVar("fastlm_backend", default=None)
 _wrapper: ContextVar[Callable[[Any], Any] | None] = ContextVar("fastlm_kernel_wrapper", default=None)

@@ -167,6 +167,9 @@ class Kernels(Protocol):
     ) -> None:
         """Stacks."""
 
+    def transposed_copy(self, x: Tensor, out: Tensor) -> None:
+        """out.copy_(x), for a 4-D x of any strides. It is fast if the one before the last is 1."""
+
     def matmul(self, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, adds: bool) -> None:
         """a @ b.T + bias, for a [rows, depth] and b [columns, depth] that each have one stride of 1. `out`
         has their dtype or float32, and any row stride; if `adds`, the result is added to what it holds."""

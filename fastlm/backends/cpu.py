@@ -54,6 +54,7 @@ else:
     rotary = extension.rotary
     gated_activation = extension.gated_activation
     gated_activation_backward = extension.gated_activation_backward
+    transposed_copy = extension.transposed_copy
     matmul = extension.matmul
     packed_linear = extension.packed_linear
     packed_rows = extension.packed_rows

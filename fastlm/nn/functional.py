@@ -44,6 +44,9 @@ __all__ = [
 ]
 
 _GELUS = {"none": ACTIVATIONS.index("gelu"), "tanh": ACTIVATIONS.index("gelu_tanh")}
+# On fewer elements, torch's softmax has finished before ours could start.
+_FEW_IN_FLOAT32 = 1 << 14
+_FEW_IN_HALF = 1 << 11
 _SILU = ACTIVATIONS.index("silu")
 
 
@@ -63,6 +66,12 @@ def is_ordinary(*tensors: Any) -> bool:
         ):
             return False
     return tensors[0] is not None and tensors[0].dtype in FLOATING
+
+
+def _is_small(scores: Tensor) -> bool:
+    if type(scores) is not Tensor or not scores.is_cpu:
+        return False
+    return dispatch.is_small(scores.numel(), _FEW_IN_HALF if scores.dtype in HALF else _FEW_IN_FLOAT32)
 
 
 def is_widened(input: Tensor) -> bool:
@@ -228,7 +237,8 @@ def log_softmax(
 def tempered_softmax(
     input: Tensor, dim: int | None, dtype: torch.dtype | None, temperature: float, log: bool
 ) -> Tensor:
-    served = is_ordinary(input) and not is_widened(input) and (dtype is None or dtype in FLOATING)
+    served = temperature != 1 or not _is_small(input)
+    served = served and is_ordinary(input) and not is_widened(input) and (dtype is None or dtype in FLOATING)
     # Along any other dimension than the last, only the CPU's eager calls need no transposing.
     if (
         served
@@ -254,6 +264,8 @@ def cross_entropy(
     """`fastlm.cross_entropy`, with the loss in torch's dtype."""
     label_smoothing = float(label_smoothing) if type(label_smoothing) is Tensor else label_smoothing
     arguments = (input, target, weight, size_average, ignore_index, reduce, reduction, label_smoothing)
+    if _is_small(input) and not input.requires_grad:
+        return torch_functional.cross_entropy(*arguments)
     # The kernel takes class ids for rows of logits. torch also lets a single row's id have a dimension.
     if not is_ordinary(input, target, weight) or not input.numel() or target.ndim != input.ndim - 1:
         return torch_functional.cross_entropy(*arguments)

@@ -11,9 +11,14 @@ from fastlm import backends
 from fastlm.ops import checks, dispatch, library
 from fastlm.ops.layout import contiguous, empty_rows, flat, unit_stride
 from fastlm.reference import cross_entropy as reference
-from fastlm.reference.precision import accumulator
+from fastlm.reference.precision import accumulator, widen
 
 _TARGET_DTYPES = (torch.int64, torch.int32, torch.uint8, *checks.FLOATING)
+_REDUCTIONS = ("none", "mean", "sum")  # in the order of torch's numbers for them
+_torch_loss: Any = torch._C._nn.cross_entropy_loss
+# On fewer, the Python around the kernel and its reduction costs more than they save.
+_FEW_LOGITS = 1 << 15
+_FEW_IDS = 32
 
 
 class Rule(NamedTuple):
@@ -66,10 +71,30 @@ def cross_entropy(
     rule = checked_rule(
         input, input.shape[min(1, input.ndim - 1)], weight, ignore_index, reduction, label_smoothing
     )
-    loss = losses_of(classes_last(input), target, rule)
-    if reduction == "none":
-        return loss if len(shape) == 1 else loss.reshape(shape)
-    return finish(loss.sum(), target, counted, rule, reduction)
+    loss = reduced_loss(classes_last(input), target, counted, rule, reduction)
+    return loss if reduction != "none" or len(shape) == 1 else loss.reshape(shape)
+
+
+def reduced_loss(logits: Tensor, target: Tensor, counted: int | None, rule: Rule, reduction: str) -> Tensor:
+    """For checked logits [rows,C]."""
+    if counted and rule.weight is None and _suits_torch(logits, counted, reduction):
+        return _torch_loss(
+            widen(logits), target, None, _REDUCTIONS.index(reduction), rule.ignore_index, rule.smoothing
+        )
+    loss = losses_of(logits, target, rule)
+    return loss if reduction == "none" else finish(loss.sum(), target, counted, rule, reduction)
+
+
+def _suits_torch(logits: Tensor, counted: int, reduction: str) -> bool:
+    """Whether torch's kernel would start faster, and keep our rules.
+
+    It lets a NaN in an ignored row into the gradient, and rows that are kept apart must have the bits that
+    they would have in a large batch.
+    """
+    way = dispatch.route(logits)
+    if way == dispatch.AUTOGRAD:
+        return counted == logits.shape[0] and dispatch.is_small(logits.numel(), 2 * _FEW_LOGITS)
+    return way == dispatch.DIRECT and reduction != "none" and dispatch.is_small(logits.numel(), _FEW_LOGITS)
 
 
 def losses_of(logits: Tensor, target: Tensor, rule: Rule) -> Tensor:
@@ -105,7 +130,7 @@ def checked_target(
     checks.integer("ignore_index", ignore_index, -(1 << 63), (1 << 63) - 1)
     axis = min(1, len(logits_shape) - 1)
     classes = logits_shape[axis]
-    shape = (*logits_shape[:axis], *logits_shape[axis + 1 :])
+    shape = (logits_shape[0], *tuple(logits_shape)[2:]) if axis else ()
     if not classes:
         raise ValueError(f"the logits have shape {list(logits_shape)}; expected at least one class")
     if target.is_floating_point():
@@ -121,22 +146,28 @@ def checked_target(
     target = contiguous(
         target if target.ndim == 1 and target.dtype is torch.int64 else target.flatten().long()
     )
-    if not dispatch.can_read(target):
-        return target, shape, None
-    # NumPy starts ten times faster than torch, which matters beside a few rows.
+    return target, shape, _counted_ids(target, classes, ignore_index) if dispatch.can_read(target) else None
+
+
+def _counted_ids(target: Tensor, classes: int, ignore_index: int) -> int:
+    """Checks them too. NumPy starts ten times faster than torch, and a list faster still."""
+    if target.shape[0] <= _FEW_IDS:
+        listed = target.tolist()
+        if listed and min(listed) >= 0 and max(listed) < classes:
+            return len(listed) - listed.count(ignore_index)
     ids = target.numpy()
     counted = ids != ignore_index
     unknown = counted & (ids.view(numpy.uint64) >= classes)
     if numpy.count_nonzero(unknown):
         expected = f"a class in [0, {classes - 1}] or ignore_index, {ignore_index}"
         raise ValueError(f"target holds {ids[unknown][0]}; expected {expected}")
-    return target, shape, int(numpy.count_nonzero(counted))
+    return int(numpy.count_nonzero(counted))
 
 
 def checked_rule(
     input: Tensor, classes: int, weight: Tensor | None, ignore_index: int, reduction: str, smoothing: float
 ) -> Rule:
-    if reduction not in ("mean", "sum", "none"):
+    if reduction not in _REDUCTIONS:
         raise ValueError(f"reduction is {reduction!r}; expected 'mean', 'sum' or 'none'")
     if weight is not None:
         checks.check_tensor("weight", weight, (classes,), checks.FLOATING, input.device)

@@ -9,20 +9,36 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastlm import backends
+from fastlm.ops import dispatch
+
+# On fewer, torch's copy has finished before ours could start.
+_WORTH_A_KERNEL = 1 << 15
+
 
 def contiguous(tensor: Tensor) -> Tensor:
-    return tensor.resolve_neg().contiguous()
+    tensor = tensor.resolve_neg()
+    return tensor if tensor.is_contiguous() else _copied(tensor)
 
 
 def unit_stride(tensor: Tensor) -> Tensor:
     """With a last stride of 1."""
     if tensor.is_neg():
         tensor = tensor.resolve_neg()
-    if tensor.is_contiguous() or tensor.stride(-1) == 1:
-        return tensor
-    # torch transposes a bare matrix in blocks but on one thread, which pays only once it outgrows the cache.
-    if tensor.ndim == 2 and tensor.is_cpu and tensor.numel() <= 1 << 22 and torch.get_num_threads() > 1:
-        return tensor[None].contiguous()[0]
+    return tensor if tensor.is_contiguous() or tensor.stride(-1) == 1 else _copied(tensor)
+
+
+def _copied(tensor: Tensor) -> Tensor:
+    """Contiguous. On the CPU, torch transposes an element at a time."""
+    if not (tensor.is_cpu and tensor.ndim <= 4 and dispatch.route(tensor) == dispatch.DIRECT):
+        return tensor.contiguous()
+    if tensor.numel() >= _WORTH_A_KERNEL and tensor.dtype in backends.KERNEL_DTYPES:
+        for dimension, stride in enumerate(tensor.stride()[:-1]):
+            if stride == 1 and tensor.shape[dimension] > 1 < tensor.shape[-1]:
+                out = tensor.new_empty(tensor.shape)
+                views = (x.movedim(dimension, -2)[(None,) * (4 - x.ndim)] for x in (tensor, out))
+                if backends.launch("transposed_copy", *views):
+                    return out
     return tensor.contiguous()
 
 
@@ -33,7 +49,8 @@ def flat(tensor: Tensor) -> Tensor:
 
 def rows(tensor: Tensor) -> Tensor:
     """[..., width] as [rows, width], with a last stride of 1."""
-    return unit_stride(tensor if tensor.ndim == 2 else flat(tensor))
+    tensor = unit_stride(tensor)
+    return tensor if tensor.ndim == 2 else flat(tensor)
 
 
 def stacks(*tensors: Tensor | None) -> Sequence[Any]:

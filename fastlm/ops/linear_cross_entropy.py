@@ -16,7 +16,7 @@ from fastlm.ops.cross_entropy import (
     checked_target,
     classes_last,
     finish,
-    losses_of,
+    reduced_loss,
     row_losses,
 )
 from fastlm.ops.layout import flat
@@ -74,7 +74,7 @@ def linear_cross_entropy(
         chunk = chunk // 64 * 64 or chunk
     chunk = checks.integer("batch_chunk_size", chunk, 1)
 
-    x = flat(input)
+    x = input if input.ndim == 2 else flat(input)
     way = dispatch.route(x, linear_weight, linear_bias, target, weight)
     if way == dispatch.REFERENCE or len(outputs) > 1 or not x.shape[0] or not rule.suits_kernel(target):
         if x.shape[0]:
@@ -87,7 +87,8 @@ def linear_cross_entropy(
         # The logits and their gradient fit in one chunk, and the weight's needs no float32 copy.
         if way == dispatch.AUTOGRAD and counted != x.shape[0]:
             x = _without_ignored(x, target, rule)
-        loss = losses_of(linear(x, linear_weight, linear_bias), target, rule)
+        loss = reduced_loss(linear(x, linear_weight, linear_bias), target, counted, rule, reduction)
+        return loss.reshape(shape) if reduction == "none" else loss
     elif way == dispatch.DIRECT:
         loss = _sweep(x, linear_weight, linear_bias, target, rule, chunk, _NOTHING, None)[0]
     elif way == dispatch.TRACED:

@@ -11,7 +11,7 @@ def accumulator(tensor: Tensor) -> torch.dtype:
 
 
 def widen(tensor: Tensor) -> Tensor:
-    return tensor.to(accumulator(tensor))
+    return tensor if tensor.dtype is torch.float64 else tensor.float()
 
 
 def widest(tensor: Tensor) -> torch.dtype:

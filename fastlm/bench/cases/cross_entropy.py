@@ -18,7 +18,7 @@ def draw_target(setting: Setting, rows: int, vocabulary: int) -> Tensor:
 
 
 def logits_case(setting: Setting, rows: int, vocabulary: int, backward: bool = False) -> Case:
-    rows, vocabulary = setting.size(rows, 8), setting.size(vocabulary, 257)
+    rows, vocabulary = setting.size(rows, 16), setting.size(vocabulary, 4099)  # a smaller call is torch's
     case = Case(
         f"cross_entropy {rows}x{vocabulary}",
         setting.dtype,

@@ -71,7 +71,7 @@ def compare_on_sample(function, original, sample, dtype):
         kwargs["dropout_p"] = 0.0
         # The samples reach 9, where a row's weights are one-hot and its true gradients are below rounding.
         args = tuple(x / 4 for x in args)
-    # Samples this small would otherwise go to torch. Some of the others need the reference, so cannot be forced.
+    # Samples this small would otherwise go to torch. Some need the reference, so cannot be forced.
     never_small = mock.patch.object(dispatch, "is_small", return_value=False)
     with fastlm.backend("cpu") if function is ours.linear else never_small:
         actual = with_gradients(function, (args, kwargs), dtype)

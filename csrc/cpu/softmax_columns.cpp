@@ -10,6 +10,8 @@ namespace {
 constexpr int64_t widest_strip = 512;
 // One running sum down a long column would lose digits, so each run of this length is summed from zero.
 constexpr int64_t run_length = 64;
+// The hardware does not prefetch from one row of a strip to the next.
+constexpr int64_t rows_ahead = 6;
 
 template <class T>
 class Strip {
@@ -26,7 +28,7 @@ class Strip {
   void forward() const {
     Floats largest[widest_strip / lanes], totals[widest_strip / lanes];
     for (int vector = 0; vector * lanes < width_; ++vector) largest[vector] = splat(-__builtin_inff());
-    walk({0, length_}, [&](int vector, int64_t place, auto extent) FASTLM_LAMBDA {
+    walk({0, length_}, nullptr, [&](int vector, int64_t place, auto extent) FASTLM_LAMBDA {
       largest[vector] = max(largest[vector], load(x_ + place, extent));
     });
     const float factor = exp2_factor(call_.temperature);
@@ -36,13 +38,13 @@ class Strip {
                     FASTLM_LAMBDA { return exp2(gap(vector, place, extent) * factor); });
     if (!call_.log) {
       for (int vector = 0; vector * lanes < width_; ++vector) totals[vector] = 1.0f / totals[vector];
-      return walk({0, length_}, [&](int vector, int64_t place, auto extent) FASTLM_LAMBDA {
+      return walk({0, length_}, out_, [&](int vector, int64_t place, auto extent) FASTLM_LAMBDA {
         store(out_ + place, exp2<is_coarse<T>>(gap(vector, place, extent) * factor) * totals[vector], extent);
       });
     }
     for (int vector = 0; vector * lanes < width_; ++vector) totals[vector] = -logarithm(totals[vector]);
     const Reciprocal cooling(call_.temperature);
-    walk({0, length_}, [&](int vector, int64_t place, auto extent) FASTLM_LAMBDA {
+    walk({0, length_}, out_, [&](int vector, int64_t place, auto extent) FASTLM_LAMBDA {
       store(out_ + place,
             fma(gap(vector, place, extent) * cooling.first, splat(cooling.second), totals[vector]), extent);
     });
@@ -57,7 +59,7 @@ class Strip {
       return log ? grad : grad * load(x_ + place, extent);
     });
     const Reciprocal cooling(call_.temperature);
-    walk({0, length_}, [&](int vector, int64_t place, auto extent) FASTLM_LAMBDA {
+    walk({0, length_}, out_, [&](int vector, int64_t place, auto extent) FASTLM_LAMBDA {
       const Floats slope =
           softmax_gradient<log>(load(x_ + place, extent), load(grad_out + place, extent), totals[vector]);
       store(out_ + place, slope * cooling.first * cooling.second, extent);
@@ -65,12 +67,16 @@ class Strip {
   }
 
  private:
+  // Prefetches x, and `other` if it is not null.
   template <class Visit>
-  FASTLM_INLINE void walk(Range rows, Visit visit) const {
+  FASTLM_INLINE void walk(Range rows, const T* other, Visit visit) const {
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       const int64_t first = origin_ + row * stride_;
-      for_vectors(width_, [&](int64_t start, auto extent)
-                              FASTLM_LAMBDA { visit(start / lanes, first + start, extent); });
+      for_vectors(width_, [&](int64_t start, auto extent) FASTLM_LAMBDA {
+        prefetch(x_ + first + rows_ahead * stride_ + start);
+        if (other) prefetch(other + first + rows_ahead * stride_ + start);
+        visit(start / lanes, first + start, extent);
+      });
     }
   }
 
@@ -79,7 +85,7 @@ class Strip {
     Floats parts[widest_strip / lanes];
     for (int64_t start = 0; start < length_; start += run_length) {
       for (int vector = 0; vector * lanes < width_; ++vector) parts[vector] = Floats{};
-      walk({start, min(start + run_length, length_)},
+      walk({start, min(start + run_length, length_)}, call_.grad_out.at<const T>(),
            [&](int vector, int64_t place, auto extent)
                FASTLM_LAMBDA { parts[vector] += term(vector, place, extent); });
       for (int vector = 0; vector * lanes < width_; ++vector)

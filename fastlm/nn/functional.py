@@ -68,10 +68,10 @@ def is_ordinary(*tensors: Any) -> bool:
     return tensors[0] is not None and tensors[0].dtype in FLOATING
 
 
-def _is_small(scores: Tensor) -> bool:
+def _is_small(scores: Tensor, in_half: int = _FEW_IN_HALF) -> bool:
     if type(scores) is not Tensor or not scores.is_cpu:
         return False
-    return dispatch.is_small(scores.numel(), _FEW_IN_HALF if scores.dtype in HALF else _FEW_IN_FLOAT32)
+    return dispatch.is_small(scores.numel(), in_half if scores.dtype in HALF else _FEW_IN_FLOAT32)
 
 
 def is_widened(input: Tensor) -> bool:
@@ -264,7 +264,7 @@ def cross_entropy(
     """`fastlm.cross_entropy`, with the loss in torch's dtype."""
     label_smoothing = float(label_smoothing) if type(label_smoothing) is Tensor else label_smoothing
     arguments = (input, target, weight, size_average, ignore_index, reduce, reduction, label_smoothing)
-    if _is_small(input) and not input.requires_grad:
+    if _is_small(input, _FEW_IN_FLOAT32) and not input.requires_grad:
         return torch_functional.cross_entropy(*arguments)
     # The kernel takes class ids for rows of logits. torch also lets a single row's id have a dimension.
     if not is_ordinary(input, target, weight) or not input.numel() or target.ndim != input.ndim - 1:

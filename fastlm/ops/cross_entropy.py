@@ -17,7 +17,8 @@ _TARGET_DTYPES = (torch.int64, torch.int32, torch.uint8, *checks.FLOATING)
 _REDUCTIONS = ("none", "mean", "sum")  # in the order of torch's numbers for them
 _torch_loss: Any = torch._C._nn.cross_entropy_loss
 # On fewer, the Python around the kernel and its reduction costs more than they save.
-_FEW_LOGITS = 1 << 15
+_FEW_LOGITS = 1 << 16
+_FEW_IN_HALF = 1 << 13  # which torch has to widen first
 _FEW_IDS = 32
 
 
@@ -91,10 +92,14 @@ def _suits_torch(logits: Tensor, counted: int, reduction: str) -> bool:
     It lets a NaN in an ignored row into the gradient, and rows that are kept apart must have the bits that
     they would have in a large batch.
     """
+    if not dispatch.is_small(logits.numel(), _FEW_IN_HALF if logits.dtype in checks.HALF else _FEW_LOGITS):
+        return False
     way = dispatch.route(logits)
-    if way == dispatch.AUTOGRAD:
-        return counted == logits.shape[0] and dispatch.is_small(logits.numel(), 2 * _FEW_LOGITS)
-    return way == dispatch.DIRECT and reduction != "none" and dispatch.is_small(logits.numel(), _FEW_LOGITS)
+    return (
+        counted == logits.shape[0]
+        if way == dispatch.AUTOGRAD
+        else way == dispatch.DIRECT and reduction != "none"
+    )
 
 
 def losses_of(logits: Tensor, target: Tensor, rule: Rule) -> Tensor:

@@ -17,7 +17,8 @@ _WORTH_A_KERNEL = 1 << 15
 
 
 def contiguous(tensor: Tensor) -> Tensor:
-    tensor = tensor.resolve_neg()
+    if tensor.is_neg():
+        tensor = tensor.resolve_neg()
     return tensor if tensor.is_contiguous() else _copied(tensor)
 
 

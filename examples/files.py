@@ -6,7 +6,7 @@ import json
 import unicodedata
 from pathlib import Path
 
-from fastlm.models.checkpoint import read_text
+from fastlm.text_files import read_text
 
 Pair = tuple[str, str]
 

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from fastlm import Generator, Transformer
 from fastlm.models import Config
+from fastlm.models.checkpoint import Checkpoint
 from tests.tiny_models import CONFIGS, LLAMA3_ROPE, random_ids, save_checkpoint, tiny_model
 
 
@@ -248,3 +249,22 @@ def test_absurd_sizes_are_refused_before_they_are_allocated(tmp_path):
     assert result.returncode == 0, result.stderr
     for line, (_, _, message) in zip(result.stdout.splitlines(), claims, strict=True):
         assert message in line
+
+
+def test_a_hub_models_files_come_from_one_commit_and_a_known_gap_is_not_asked_for(tmp_path, monkeypatch):
+    commit = "a" * 40
+    repository = tmp_path / "models--some--model"
+    (repository / ".no_exist" / commit).mkdir(parents=True)
+    (repository / ".no_exist" / commit / "absent.json").touch()
+    asked = []
+
+    def download(name, file, revision):
+        asked.append((file, revision))
+        return repository / "snapshots" / commit / file
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    checkpoint = Checkpoint("some/model")
+    assert checkpoint.find("absent.json") is None
+    assert checkpoint.find("tokenizer.json") == checkpoint.folder / "tokenizer.json"
+    assert asked == [("config.json", None), ("tokenizer.json", commit)]

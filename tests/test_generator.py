@@ -241,7 +241,7 @@ def test_the_callers_torch_modes_change_nothing(device):
     assert generator.score(prompt, [expected]) == score
 
 
-def test_score_and_perplexity(model):
+def test_score_and_perplexity(model, monkeypatch):
     generator = Generator(model)
     (tokens,) = prompts_of(201)
 
@@ -252,7 +252,8 @@ def test_score_and_perplexity(model):
     each = log_probabilities(tokens)
     scores = generator.score(tokens[:55], [tokens[55:56], tokens[55:], []])
     assert scores == pytest.approx([each[54].item(), each[54:].sum().item(), 0], rel=1e-4)
-    for context in (100, 150):
+    monkeypatch.setattr("fastlm.generation.generator.SCORED_TOGETHER", 128)
+    for context in (40, 100, 150):
         windows = torch.cat(
             [log_probabilities(tokens[start : start + context]) for start in range(0, 201, context)]
         )

@@ -358,7 +358,7 @@ def test_a_layer_compiles_whole():
 
 
 @pytest.mark.parametrize("name", ["softmax", "log_softmax", "cross_entropy"])
-@pytest.mark.parametrize(("rows", "ours_runs"), [(4, False), (400, True)])
+@pytest.mark.parametrize(("rows", "ours_runs"), [(4, False), (700, True)])
 def test_only_a_small_call_is_left_to_torch(name, rows, ours_runs):
     arguments = (torch.randn(rows, 100), torch.randint(100, (rows,)) if name == "cross_entropy" else -1)
     with watch_kernels() as kernels:

@@ -1,5 +1,5 @@
 // Moves a weight into panels, codes them, and takes rows back out. A thread owns a run of panels, or of ids.
-#include "cpu/product.h"
+#include "cpu/squares.h"
 
 namespace fastlm::cpu::FASTLM_ISA {
 namespace {
@@ -18,14 +18,26 @@ void pack_panel(const PackCall& call, int64_t index) {
   const PackedWeight& packed = call.packed;
   T* panel = static_cast<T*>(packed.panels) + index * packed.panel_size();
   const int64_t stride = call.weight.stride[1];
+  const void* rows[panel_width];
+  bool is_full = true;
+  for (int column = 0; column < panel_width; ++column) {
+    const int64_t row = weight_row(packed, index, column);
+    rows[column] = row < 0 ? nullptr : call.weight.at<const T>(row);
+    is_full &= row >= 0;
+  }
   for (int64_t first = 0; first < packed.depth; first += depth_step) {
     T* step = panel + first * panel_width;
+    if constexpr (!std::is_same_v<T, Float16>) {
+      if (is_full && stride == 1) {
+        lay_square<RowsAre::columns, T>({rows, first, packed.depth}, step);
+        continue;
+      }
+    }
     const int count = min<int64_t>(depth_step, packed.depth - first);
     fill_zeros(step, depth_step * panel_width);
     for (int column = 0; column < panel_width; ++column) {
-      const int64_t row = weight_row(packed, index, column);
-      if (row < 0) continue;
-      const T* from = call.weight.at<const T>(row, first);
+      if (!rows[column]) continue;
+      const T* from = static_cast<const T*>(rows[column]) + first * stride;
       for (int depth = 0; depth < count; ++depth) step[panel_index<T>(depth, column)] = from[depth * stride];
     }
   }
@@ -46,33 +58,63 @@ Plan plan(const CodeCall& call, int) {
   return {2.0 * call.plain.rows * call.plain.depth};
 }
 
+// A depth_step of a panel, as codes and low bytes. The loops are written for the compiler to vectorise.
+struct SplitStep {
+  static constexpr int size = Decoder::step_size;
+  static constexpr uint8_t outlying = 16;  // the code of a high byte that the table lacks
+  uint8_t high[size], low[size], codes[size];
+
+  SplitStep(const uint16_t* __restrict from, const uint8_t* table) {
+    for (int index = 0; index < size; ++index) {
+      high[index] = from[index] >> 8;
+      low[index] = from[index];
+      codes[index] = outlying;
+    }
+    for (uint8_t code = 0; code < 16; ++code) {
+      const uint8_t byte = table[code];
+      for (int index = 0; index < size; ++index) codes[index] = high[index] == byte ? code : codes[index];
+    }
+  }
+
+  int outliers() const {
+    uint16_t count = 0;
+    for (int index = 0; index < size; ++index) count += codes[index] == outlying;
+    return count;
+  }
+
+  // `first` is the step's index in its panel.
+  void write(int64_t first, uint8_t* panel, uint32_t*& outlier) const {
+    constexpr uint64_t each_byte = 0x0101010101010101;
+    static_assert(CodedPlace::run == sizeof each_byte);
+    for (int start = 0; start < size; start += CodedPlace::run) {
+      const CodedPlace place(first + start);
+      const uint64_t run = load_bytes<uint64_t>(codes + start);
+      const uint64_t before = place.shift ? load_bytes<uint64_t>(panel + place.code) : 0;
+      store_bytes(panel + place.code, before | (run & 15 * each_byte) << place.shift);
+      store_bytes(panel + place.low, load_bytes<uint64_t>(low + start));
+      for (uint64_t marks = run & outlying * each_byte; marks; marks &= marks - 1) {
+        const int index = start + __builtin_ctzll(marks) / 8;
+        *outlier++ = (first + index) << 8 | high[index];
+      }
+    }
+  }
+};
+
 void run(const CodeCall& call, const Worker& worker) {
-  constexpr uint8_t outlying = 16;
-  uint8_t codes[256];
-  __builtin_memset(codes, outlying, sizeof codes);
-  for (int code = 0; code < 16; ++code) codes[call.table[code]] = code;
   const int64_t size = call.plain.panel_size();
   const Range panels = share(worker, call.plain.panel_count());
   for (int64_t panel = panels.begin; panel < panels.end; ++panel) {
     const uint16_t* from = static_cast<const uint16_t*>(call.plain.panels) + panel * size;
     if (call.counts) {
-      uint32_t count = 1;
-      for (int64_t index = 0; index < size; ++index) count += codes[from[index] >> 8] / outlying;
-      call.counts[panel] = count;
+      call.counts[panel] = 1;
+      for (int64_t first = 0; first < size; first += SplitStep::size)
+        call.counts[panel] += SplitStep(from + first, call.table).outliers();
       continue;
     }
     uint8_t* to = static_cast<uint8_t*>(call.coded.panels) + panel * call.coded.panel_bytes();
     uint32_t* outlier = call.coded.coding.outliers + call.coded.coding.first_outliers[panel];
-    for (int64_t start = 0; start < size; start += CodedPlace::run) {
-      const CodedPlace place(start);
-      for (int offset = 0; offset < CodedPlace::run; ++offset) {
-        const uint16_t bits = from[start + offset];
-        const uint8_t code = codes[bits >> 8];
-        if (code == outlying) *outlier++ = (start + offset) << 8 | bits >> 8;
-        to[place.code + offset] = place.shift ? to[place.code + offset] | code << 4 : code % 16;
-        to[place.low + offset] = bits;
-      }
-    }
+    for (int64_t first = 0; first < size; first += SplitStep::size)
+      SplitStep(from + first, call.table).write(first, to, outlier);
     *outlier = Coding::end_mark;
   }
 }

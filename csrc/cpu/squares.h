@@ -111,7 +111,11 @@ FASTLM_INLINE void lay_square(Square square, Stored* step, Pace&& pace = {}) {
     square = {padded_rows, 0, square_side};
   }
   const auto lay = [&](LaidAs<Stored>* to) FASTLM_LAMBDA {
-    rows_are == RowsAre::columns ? transpose_square<T>(square, to, pace) : copy_square<T>(square, to, pace);
+    if constexpr (rows_are == RowsAre::columns) {
+      transpose_square<T>(square, to, pace);
+    } else {
+      copy_square<T>(square, to, pace);
+    }
   };
   if constexpr (std::is_same_v<Stored, Triple>) {
     alignas(cache_line) float staging[square_size];

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 from typing import TextIO
 
-from fastlm.models.checkpoint import decode_text, read_text
+from fastlm.text_files import decode_text, read_text
 
 STANDARD_INPUT = "the standard input"
 # A shell's status for a process that a signal ended.

@@ -23,6 +23,7 @@ Prompt = str | Sequence[int]
 Chunks = typing.Generator[Chunk, None, None]
 
 DEFAULT_BATCH_SIZE = 64
+SCORED_TOGETHER = 1024  # tokens, of short windows that share their passes over the weights
 LONG_TEXT = 1 << 16  # characters; a shorter text is tokenized in milliseconds
 
 
@@ -203,12 +204,14 @@ class Generator:
             raise ValueError(f"the text has {len(tokens)} tokens; expected at least 2")
         total = 0.0
         predicted = 0
-        for start in range(0, len(tokens), context):
-            window = tokens[start : start + context]
-            total += self._score([sequence.Scoring("a window", window, 1)])[0]
-            predicted += len(window) - 1
+        span = context * max(1, SCORED_TOGETHER // context)
+        for first in range(0, len(tokens), span):
+            end = min(first + span, len(tokens))
+            windows = [tokens[start : start + context] for start in range(first, end, context)]
+            total += sum(self._score([sequence.Scoring("a window", window, 1) for window in windows]))
+            predicted += end - first - len(windows)
             if progress is not None:
-                progress(start + len(window), len(tokens))
+                progress(end, len(tokens))
         try:
             return math.exp(-total / predicted)
         except OverflowError:

@@ -24,6 +24,8 @@ RUNS_BEFORE_RECORDING = 4
 Call = Callable[[int], Any]  # takes the number of threads
 
 ALLOCATORS = (torch.empty, torch.empty_like, Tensor.new_empty, Tensor.new_empty_strided)
+# Most of a step's calls only ask about a tensor. "__get__" reads an attribute.
+QUESTIONS = frozenset(("__get__", "__len__", "dim", "is_contiguous", "is_neg", "numel", "size", "stride"))
 
 
 class ReplayedStep:
@@ -76,6 +78,8 @@ class _Recorder(TorchFunctionMode):
         return record
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function.__name__ in QUESTIONS:
+            return function(*args, **(kwargs or {}))
         call = functools.partial(function, *args, **(kwargs or {}))
         inputs = _tensors([call.args, list(call.keywords.values())])
         versions = _versions(inputs)

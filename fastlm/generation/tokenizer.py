@@ -7,8 +7,9 @@ from typing import Any
 
 import tokenizers
 
-from fastlm.models.checkpoint import Checkpoint, read_text
+from fastlm.models.checkpoint import Checkpoint
 from fastlm.models.settings import Settings
+from fastlm.text_files import read_text
 
 NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
 

@@ -1,6 +1,5 @@
 """The files of a checkpoint, in a folder or on the Hugging Face hub. Code and pickles are never read."""
 
-import io
 import json
 import os
 import re
@@ -25,7 +24,7 @@ class Checkpoint:
             return
         if self.folder.exists():
             raise NotADirectoryError(f"{self.name} is a file; expected the folder that holds config.json")
-        config = self._download("config.json") if isinstance(name_or_folder, str) else None
+        config = self._download("config.json", None) if isinstance(name_or_folder, str) else None
         if config is None:
             raise FileNotFoundError(
                 f"{self.name} is not a folder, and no model of that name could be fetched from the "
@@ -37,7 +36,8 @@ class Checkpoint:
         path = self.folder / file
         if path.is_file():
             return path
-        return None if self.is_local else self._download(file)
+        # The folder is named after its commit. Every file comes from that one, even if a newer is pushed.
+        return None if self.is_local else self._download(file, self.folder.name)
 
     def require(self, file: str) -> Path:
         path = self.find(file)
@@ -52,12 +52,14 @@ class Checkpoint:
         path = self.find(file)
         return Settings({}, file) if path is None else read_settings(path)
 
-    def _download(self, file: str) -> Path | None:
+    def _download(self, file: str, commit: str | None) -> Path | None:
         # Imported here because it is slow to import, and a folder does not need it.
-        from huggingface_hub import errors, hf_hub_download
+        from huggingface_hub import _CACHED_NO_EXIST, errors, hf_hub_download, try_to_load_from_cache
 
+        if commit and try_to_load_from_cache(self.name, file, revision=commit) is _CACHED_NO_EXIST:
+            return None
         try:
-            return Path(hf_hub_download(self.name, file))
+            return Path(hf_hub_download(self.name, file, revision=commit))
         except errors.GatedRepoError as error:
             raise PermissionError(
                 f"{self.name} is gated; accept its terms on the Hugging Face hub and run `hf auth login`"
@@ -82,22 +84,3 @@ def shard_names(index: Path) -> list[str]:
         if not isinstance(shard, str) or not re.fullmatch(r"[^/\\:\0]+\.safetensors", shard):
             raise shards.error(key, "the name of a .safetensors file in the checkpoint's own folder")
     return sorted(set(shards.values.values()))
-
-
-def read_text(path: Path) -> str:
-    return decode_text(path.read_bytes(), str(path))
-
-
-def decode_text(data: bytes, source: str) -> str:
-    """UTF-8 without its byte-order mark, and with any kind of line ending as a newline."""
-    try:
-        text = io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"{source} is not UTF-8 (line {line}: {error.reason}); save it as UTF-8") from error
-    if "\0" in text:
-        line = text.count("\n", 0, text.index("\0")) + 1
-        raise ValueError(
-            f"{source}, line {line}: a NUL character, as in UTF-16 or a binary file; save it as UTF-8"
-        )
-    return text

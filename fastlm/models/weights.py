@@ -76,15 +76,17 @@ class Weights:
     def read(self, name: str, shape: torch.Size) -> Tensor:
         """The Transformer's parameter of this name, in memory of its own."""
         # The shape is only what config.json claims, so nothing is allocated until the file agrees.
+        tensors = {}
         for source, blank in _parts(self.config, name, torch.empty(shape, device="meta"), self._head):
-            if (found := self._tensor(source).shape) != blank.shape:
+            tensors[source] = self._tensor(source)
+            if (found := tensors[source].shape) != blank.shape:
                 raise ValueError(
                     f"{self._source}: {source} has shape {list(found)}; "
                     f"config.json implies {list(blank.shape)}"
                 )
         value = torch.empty(shape, dtype=self._dtype, device=self._device)
         for source, part in _parts(self.config, name, value, self._head):
-            part.copy_(self._tensor(source))
+            part.copy_(tensors.pop(source))
             self._unread.discard(source)
         return value
 

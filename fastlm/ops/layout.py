@@ -17,8 +17,7 @@ _WORTH_A_KERNEL = 1 << 15
 
 
 def contiguous(tensor: Tensor) -> Tensor:
-    if tensor.is_neg():
-        tensor = tensor.resolve_neg()
+    tensor = tensor.resolve_neg()  # torch.compile cannot trace is_neg
     return tensor if tensor.is_contiguous() else _copied(tensor)
 
 

@@ -72,7 +72,19 @@ class Schedule {
   }
 
   Task task(int64_t index) const {
-    return task(index / row_runs / head_runs, index / row_runs % head_runs, index % row_runs);
+    int64_t sequence = is_ragged() ? 0 : index / row_runs / head_runs;
+    for (int64_t end = is_ragged() ? sequences : 0; sequence + 1 < end;) {
+      const int64_t middle = (sequence + end) / 2;
+      (first_run(middle) * head_runs <= index ? sequence : end) = middle;
+    }
+    const int64_t place = index - first_run(sequence) * head_runs;
+    const int64_t runs = first_run(sequence + 1) - first_run(sequence);
+    return task(sequence, place / runs, place % runs);
+  }
+
+  // The runs of rows that a sequence has for each run of heads. Later ones are empty.
+  int64_t runs_of(int64_t sequence) const {
+    return is_ragged() ? divide_up(rows_before(sequence + 1) - rows_before(sequence), task_rows) : row_runs;
   }
 
   // A sequence's last rows come first: under a causal mask they take longest.
@@ -99,8 +111,8 @@ class Schedule {
       task.keys =
           options.key_lengths ? *options.key_lengths.at<const int32_t>(task.sequence) : call_.k.shape[2];
     }
-    const int64_t first_row = (row_runs - 1 - row_run) * task_rows;
-    task.rows = {first_row, min(first_row + task_rows, int64_t{task.queries} * heads_)};
+    const int64_t first_row = (runs_of(sequence) - 1 - row_run) * task_rows;
+    task.rows = {max<int64_t>(0, first_row), min(first_row + task_rows, int64_t{task.queries} * heads_)};
     return task;
   }
 
@@ -123,7 +135,20 @@ class Schedule {
     const int64_t rows = int64_t{call_.options.max_queries} * heads_;
     row_runs = divide_up(rows, height);
     task_rows = min(rows, round_up(divide_up(rows, row_runs), tile_rows));
-    tasks = sequences * head_runs * row_runs;
+    tasks = first_run(sequences) * head_runs;
+  }
+
+  // Then a short sequence must not get as many tasks as the longest: the empty ones could outnumber the
+  // tokens.
+  bool is_ragged() const { return call_.options.query_starts && row_runs > 1; }
+
+  int64_t rows_before(int64_t sequence) const {
+    return *call_.options.query_starts.at<const int32_t>(sequence) * heads_;
+  }
+
+  // Of all the sequences' runs. It leaves each at least its runs_of, and at most one more.
+  int64_t first_run(int64_t sequence) const {
+    return is_ragged() ? rows_before(sequence) / task_rows + sequence : sequence * row_runs;
   }
 
   const AttentionCall& call_;

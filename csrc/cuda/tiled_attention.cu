@@ -356,7 +356,7 @@ void tiled_attention(const Tensor& q, const Tensor& k, const Tensor& v, const Te
                      const AttentionOptions& options, const Allocate& allocate, Stream stream) {
   check_attention(q, k, v, out, lse, options);
   decline_unless(gpu_of(stream).is_hopper && q.dtype != DType::float32,
-                 "more than 16 queries need half precision and a Hopper GPU");
+                 "packed sequences and more than 16 queries need half precision and a Hopper GPU");
   decline_unless(
       !options.mask && !options.bias && !options.alibi_slopes && !options.sinks && !options.key_lengths &&
           options.softcap == 0 && options.dropout_p == 0 && options.scale > 1e-10f && options.scale < 1e10f,

@@ -173,7 +173,7 @@ inline void check_rotary(const RotaryCall& call) {
 inline void check_softmax_columns(const SoftmaxColumnsCall& call) {
   const Tensor& x = call.x;
   require(x.is_floating() && x.ndim == 3 && x.shape[0] > 0 && x.shape[1] > 0 && x.shape[2] > 0,
-          "x must be floating, 3-D and not empty");
+          "x must be floating, 2-D or 3-D, and not empty");
   const auto is_dense = [&](const Tensor& tensor) {
     return is_like(tensor, x) && (x.shape[1] == 1 || tensor.stride[1] == x.shape[2]) &&
            (x.shape[0] == 1 || tensor.stride[0] == x.shape[1] * x.shape[2]);

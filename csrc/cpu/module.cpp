@@ -103,7 +103,16 @@ void softmax_backward(const Rows& out, const Rows& grad_out, const Rows& grad_x,
 
 void softmax_columns(const Tensor& x, const Tensor& grad_out, const Tensor& out, double temperature,
                      bool log) {
-  const SoftmaxColumnsCall call = {x, grad_out, out, temperature, log};
+  SoftmaxColumnsCall call = {x, grad_out, out, temperature, log};
+  for (Tensor* each : {&call.x, &call.grad_out, &call.out}) {
+    if (each->ndim != 2) continue;
+    *each = {each->data,
+             {1, each->shape[0], each->shape[1]},
+             {0, each->stride[0], each->stride[1]},
+             each->device,
+             3,
+             each->dtype};
+  }
   check_softmax_columns(call);
   advise_huge_pages(out);
   launch(kernels().softmax_columns, call);

@@ -118,8 +118,8 @@ class Kernels(Protocol):
     def softmax_columns(
         self, x: Tensor, grad_out: Tensor | None, out: Tensor, temperature: float, log: bool
     ) -> None:
-        """`softmax` along the middle of contiguous [blocks, length, columns], on the CPU alone. With
-        `grad_out` it is the backward pass, from the output `x`."""
+        """`softmax` along the middle of contiguous [blocks, length, columns], on the CPU alone. One block
+        may come as a matrix. With `grad_out` it is the backward pass, from the output `x`."""
 
     def sample(self, logits: Tensor, tokens: Tensor, options: SamplingOptions) -> None:
         """Rows, at most 2**22 wide. `tokens` is int64 [rows]: -1 for a row with NaN, +inf or only -inf, or

@@ -71,11 +71,17 @@ def _has_column_kernel(x: Tensor, temperature: float | Tensor) -> bool:
 
 
 def _along_columns(x: Tensor, dim: int, temperature: float, log: bool) -> Tensor:
-    blocks = contiguous(x).view(x.shape[:dim].numel(), x.shape[dim], -1)
+    if x.ndim != 2:
+        blocks = contiguous(x).view(x.shape[:dim].numel(), x.shape[dim], -1)
+        return _on_columns(blocks, temperature, log).view_as(x)
+    return _on_columns(contiguous(x), temperature, log)
+
+
+def _on_columns(x: Tensor, temperature: float, log: bool) -> Tensor:
     kernel = find("softmax_columns", x)
     if dispatch.need_gradient(x):
-        return _SoftmaxColumns.run(blocks, temperature, log, kernel).view_as(x)
-    return _run_on_columns(kernel, blocks, None, temperature, log).view_as(x)
+        return _SoftmaxColumns.run(x, temperature, log, kernel)
+    return _run_on_columns(kernel, x, None, temperature, log)
 
 
 def _run_on_columns(kernel: Any, x: Tensor, grad_out: Tensor | None, temperature: float, log: bool) -> Tensor:

@@ -166,3 +166,15 @@ def test_a_small_call_keeps_the_rules_on_torchs_kernel(dtype, reduction, ignore_
     assert ("cross_entropy" in kernels) == (reduction == "none" or ignore_index == 2)
     with fastlm.backend("cpu"):
         torch.testing.assert_close(actual, results())
+
+
+def test_an_unreduced_loss_in_training_does_not_depend_on_the_batch():
+    logits, target = torch.randn(1000, 100, requires_grad=True), torch.randint(100, (1000,))
+    few, all_ = (fastlm.cross_entropy(logits[:n], target[:n], reduction="none") for n in (64, 1000))
+    assert torch.equal(few, all_[:64])
+
+
+def test_a_small_call_keeps_the_mass_of_many_unlikely_classes():
+    logits = torch.zeros(1, 4096).index_fill(1, torch.tensor([0]), 16.7)
+    loss = fastlm.cross_entropy(logits, torch.tensor([0]))
+    assert loss.item() == pytest.approx(math.log1p(4095 * math.exp(-16.7)), rel=0.01)

@@ -19,6 +19,7 @@ _torch_loss: Any = torch._C._nn.cross_entropy_loss
 # On fewer, the Python around the kernel and its reduction costs more than they save.
 _FEW_LOGITS = 1 << 16
 _FEW_IN_HALF = 1 << 13  # which torch has to widen first
+_FEW_CLASSES = 1 << 10
 _FEW_IDS = 32
 
 
@@ -78,7 +79,8 @@ def cross_entropy(
 
 def reduced_loss(logits: Tensor, target: Tensor, counted: int | None, rule: Rule, reduction: str) -> Tensor:
     """For checked logits [rows,C]."""
-    if counted and rule.weight is None and _suits_torch(logits, counted, reduction):
+    # Losses that stay apart must have the bits that they would have in a large batch.
+    if counted and rule.weight is None and reduction != "none" and _suits_torch(logits, counted):
         return _torch_loss(
             widen(logits), target, None, _REDUCTIONS.index(reduction), rule.ignore_index, rule.smoothing
         )
@@ -86,20 +88,17 @@ def reduced_loss(logits: Tensor, target: Tensor, counted: int | None, rule: Rule
     return loss if reduction == "none" else finish(loss.sum(), target, counted, rule, reduction)
 
 
-def _suits_torch(logits: Tensor, counted: int, reduction: str) -> bool:
+def _suits_torch(logits: Tensor, counted: int) -> bool:
     """Whether torch's kernel would start faster, and keep our rules.
 
-    It lets a NaN in an ignored row into the gradient, and rows that are kept apart must have the bits that
-    they would have in a large batch.
+    It lets a NaN in an ignored row into the gradient, and its running sums lose digits over a wide row.
     """
-    if not dispatch.is_small(logits.numel(), _FEW_IN_HALF if logits.dtype in checks.HALF else _FEW_LOGITS):
+    rows, classes = logits.shape
+    limit = _FEW_IN_HALF if logits.dtype in checks.HALF else _FEW_LOGITS
+    if not dispatch.is_small(rows * classes, limit) or classes > _FEW_CLASSES:
         return False
     way = dispatch.route(logits)
-    return (
-        counted == logits.shape[0]
-        if way == dispatch.AUTOGRAD
-        else way == dispatch.DIRECT and reduction != "none"
-    )
+    return way == dispatch.DIRECT or (way == dispatch.AUTOGRAD and counted == rows)
 
 
 def losses_of(logits: Tensor, target: Tensor, rule: Rule) -> Tensor:

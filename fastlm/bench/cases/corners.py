@@ -30,6 +30,7 @@ class Corner(NamedTuple):
     ours: Callable[..., Any]
     theirs: Callable[..., Any]
     differentiable: bool = True
+    exact: Callable[..., Any] | None = None  # compared in place of `theirs`, which is only timed
 
 
 def _once(make: Callable[..., Any]) -> Callable[..., Any]:
@@ -213,7 +214,10 @@ def _rotary(draw: Draw) -> Corner:
 def _sampling(draw: Draw) -> Corner:
     width = draw.size(300_000, 3)
     ours = functools.partial(fastlm.sampling_probs, temperature=sampling.TEMPERATURE, top_p=sampling.TOP_P)
-    return Corner("sampling_probs", [(draw.size(2e6 / width), width)], ours, sampling.sorted_top_p, False)
+    exact = functools.partial(sampling.sorted_top_p, dtype=torch.float64)  # float32 sums can move the cut
+    return Corner(
+        "sampling_probs", [(draw.size(2e6 / width), width)], ours, sampling.sorted_top_p, False, exact
+    )
 
 
 def _layer(draw: Draw) -> Corner:
@@ -293,7 +297,10 @@ def corner_case(setting: Setting, make: Callable[[Draw], Corner], index: int) ->
         setting.dtype,
         inputs,
         {
-            name: Contender(functools.partial(_with_gradients, call) if backward else call)
+            name: Contender(
+                functools.partial(_with_gradients, call) if backward else call,
+                evidence=None if name == OURS else corner.exact,
+            )
             for name, call in calls.items()
         },
         clock=Clock.WALL,

@@ -31,9 +31,9 @@ def evidence(sample: Callable[[Tensor], Tensor], distribution: Callable[[Tensor]
     return Contender(sample, evidence=gather)
 
 
-def sorted_top_p(logits: Tensor) -> Tensor:
+def sorted_top_p(logits: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     """The distribution, as plain PyTorch finds it."""
-    probs, order = (logits.float() / TEMPERATURE).softmax(-1).sort(descending=True, stable=True)
+    probs, order = (logits.to(dtype) / TEMPERATURE).softmax(-1).sort(descending=True, stable=True)
     probs = probs.masked_fill(probs.cumsum(-1) - probs >= TOP_P, 0)
     return torch.empty_like(probs).scatter_(-1, order, probs / probs.sum(-1, keepdim=True))
 

@@ -51,7 +51,7 @@ class Matmul {
         chunk_(min(round_up(depth_, depth_step),
                    slab_bytes / slab_rows / int64_t{sizeof(Stored)} / run_depth * run_depth)),
         stride_(spread_stride<Stored>(chunk_)),
-        left_(arena.take<Stored>(slab_rows * stride_)),
+        left_(arena.take<Stored>(round_up(slab_rows, patch_rows) * stride_)),  // see ShallowProduct
         is_shallow_(depth_ <= shallow_depth && !uses_amx<Stored> && !call.are_swapped &&
                     !multiplies_in_place(call.a.shape[0])),
         piece_size_((is_shallow_ ? chunk_ : run_depth) * panel_width),

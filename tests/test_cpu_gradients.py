@@ -32,6 +32,7 @@ LONG = {
 @only("cpu")
 @pytest.mark.parametrize("name", LONG)
 def test_long_attention(target, dtype, threads, name):
+    torch.manual_seed(0)  # for dropout
     check_dense(target.trial(dtype), 1, (2, 1), (530, 600), 24, **LONG[name])
     assert target.ran_both_passes("attention")
 
